@@ -1,0 +1,105 @@
+"""The bytes of a line, and the hash that ties it to the line before."""
+
+import re
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import accumulate
+from typing import BinaryIO
+
+import msgspec
+
+from simledger.events.core import FORMAT, RunFailed, RunFinished, RunStarted
+from simledger.events.encoding import MAX_NESTING, encode
+from simledger.events.errors import BadInput, DamagedLog
+from simledger.events.event import Record
+
+MAX_LINE_BYTES = 64 * 2**20
+ENDINGS = (RunFinished.tag, RunFailed.tag)
+
+# What follows the hashed part of a line: ,"hash":"<64 hex digits>"} and a newline.
+_SEAL_BYTES = 76
+_STRING_OR_NOT_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]++')
+
+decode_line = msgspec.json.Decoder(Record[msgspec.Raw]).decode
+
+
+def make_line(
+    previous_hash: bytes,
+    seq: int,
+    tag: str,
+    actor: str | None,
+    causes: tuple[int, ...],
+    data: bytes,
+) -> tuple[bytes, bytes]:
+    """A whole line, and its hash."""
+    body = b'{"seq":%d,"type":"%s","actor":%s,"causes":%s,"data":%s' % (
+        seq,
+        tag.encode(),
+        encode(actor),
+        encode(causes),
+        data,
+    )
+    if len(body) + _SEAL_BYTES > MAX_LINE_BYTES:
+        raise ValueError(f"This {tag} is over the limit of {MAX_LINE_BYTES >> 20} MiB. Split it.")
+    digest = sha256(previous_hash + body).hexdigest().encode()
+    return b'%s,"hash":"%s"}\n' % (body, digest), digest
+
+
+def without_hash(line: bytes) -> bytes:
+    return line[:-_SEAL_BYTES]
+
+
+def checked_lines(file: BinaryIO, name: str) -> Iterator[tuple[bytes, Record[msgspec.Raw]]]:
+    """Each line with its record. A torn last line is left out; other damage raises."""
+    previous_hash, seq, ended = b"", 0, False
+    while line := file.readline(MAX_LINE_BYTES + 1):
+        try:
+            if ended:
+                raise ValueError("it comes after the end of the run")
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_LINE_BYTES >> 20} MiB")
+            if line[-1] != 10:
+                return
+            if seq == 0:
+                _check_format(line, name)
+            if line.count(b"[") + line.count(b"{") > MAX_NESTING:
+                _check_nesting(line)
+            record = decode_line(line)
+            if record.seq != seq:
+                raise ValueError(f"it holds event {record.seq}, so a line was dropped or moved")
+            previous_hash = sha256(previous_hash + line[:-_SEAL_BYTES]).hexdigest().encode()
+            if line[-_SEAL_BYTES:] != b',"hash":"%s"}\n' % previous_hash:
+                raise ValueError(_why_hash_differs(line))
+            if record.causes and not 0 <= min(record.causes) <= max(record.causes) < seq:
+                raise ValueError("it cites an event that does not come before it")
+            if (record.type == RunStarted.tag) != (seq == 0):
+                raise ValueError("a log has one run.started, on its first line")
+        except (ValueError, msgspec.DecodeError) as problem:
+            raise DamagedLog(
+                f"{name} is damaged at event {seq} (line {seq + 1}): {problem}. "
+                "Restore the log from a copy."
+            ) from None
+        yield line, record
+        seq, ended = seq + 1, record.type in ENDINGS
+
+
+def _check_format(line: bytes, name: str) -> None:
+    found = re.match(rb'\{"seq":0,"type":"run\.started",.{0,60}?"format":(\d{1,9})', line)
+    if found and int(found[1]) > FORMAT:
+        raise BadInput(
+            f"{name} is in log format {int(found[1])}, and this simledger reads format {FORMAT}. "
+            "Upgrade simledger to open it."
+        )
+
+
+def _check_nesting(line: bytes) -> None:
+    brackets = _STRING_OR_NOT_BRACKET.sub(b"", line)
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if any(depth > MAX_NESTING for depth in depths):
+        raise ValueError(f"it is nested past the limit of {MAX_NESTING} levels")
+
+
+def _why_hash_differs(line: bytes) -> str:
+    if line.endswith(b"\r\n"):
+        return "its line ends were changed to CRLF (in git, mark *.jsonl as -text)"
+    return "its hash does not match, so it was changed"

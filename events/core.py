@@ -1,0 +1,112 @@
+"""The event types that the engine itself writes. They are fixed by the format's version."""
+
+import struct
+from typing import Any, Literal
+
+from simledger.events.event import Event
+
+FORMAT = 1
+
+Outcome = Literal["ok", "truncated", "refused", "empty", "invalid", "rejected"]
+
+
+class Origin(Event, omit_defaults=True):
+    """The run that a fork came from, and what was done differently."""
+
+    head: str
+    settings: dict[str, Any] = {}
+    at: int | None = None
+    reply: tuple[int, str] | None = None
+    flip: int | None = None
+
+
+class RunStarted(Event, tag="run.started", omit_defaults=True):
+    format: int
+    scenario: str
+    version: int
+    seed: int
+    config: dict[str, Any]
+    models: dict[str, str]  # by role; "default" serves the rest
+    embedder: str
+    parent: Origin | None = None
+    flips: tuple[int, ...] = ()  # decisions to reverse: this fork's own and its ancestors'
+
+
+class RunFinished(Event, tag="run.finished"):
+    results: dict[str, Any]
+
+
+class RunFailed(Event, tag="run.failed"):
+    """The error's message can hold paths and addresses, so it is kept beside the log."""
+
+    error: str
+
+
+class InputRead(Event, tag="input.read"):
+    sha256: str
+    text: str
+
+
+class SchemaDeclared(Event, tag="schema.declared"):
+    """The shape of an event type, or the JSON schema of a reply, before its first use."""
+
+    of: Literal["event", "reply"]
+    name: str
+    schema: dict[str, Any]
+
+
+class MessageAdded(Event, tag="message.added", omit_defaults=True):
+    """One message of a prompt. It cites the message before it."""
+
+    role: str
+    content: Any = None
+    extra: dict[str, Any] = {}  # tool calls, a name and the like
+    same_as: int | None = None  # an earlier message with this text, under another history
+
+
+class ImageStored(Event, tag="image.stored"):
+    value: str  # base64
+
+
+class Answer(Event, omit_defaults=True):
+    """What came from outside, for the request with this digest, on its nth asking from 0."""
+
+    request: str
+    sample: int
+
+
+class LlmCalled(Answer, tag="llm.called"):
+    model: str
+    text: str
+    outcome: Outcome
+    prompt: int | None = None  # the last message
+    role: str = "default"
+    schema: int | None = None
+    params: dict[str, Any] = {}
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class TextEmbedded(Answer, tag="text.embedded"):
+    model: str
+    text: str
+    packed: bytes  # little-endian float32
+    input_tokens: int | None = None
+
+    @property
+    def vector(self) -> tuple[float, ...]:
+        return struct.unpack(f"<{len(self.packed) // 4}f", self.packed)
+
+
+class EffectRan(Answer, tag="effect.ran"):
+    function: str
+    arguments: list[Any] | None = None  # left out when long; `request` still covers them
+    value: Any = None
+    error: str | None = None
+
+
+ANSWER_TYPES: tuple[type[Answer], ...] = (LlmCalled, TextEmbedded, EffectRan)
+_RUN_TYPES: tuple[type[Event], ...] = (RunStarted, RunFinished, RunFailed, InputRead)
+_STORED_ONCE: tuple[type[Event], ...] = (SchemaDeclared, MessageAdded, ImageStored)
+CORE_TYPES = {kind.tag: kind for kind in (*_RUN_TYPES, *_STORED_ONCE, *ANSWER_TYPES)}

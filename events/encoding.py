@@ -1,0 +1,127 @@
+"""One spelling for every value, so that equal runs make equal bytes."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import fields as dataclass_fields
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import cache
+from pathlib import PurePath
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from simledger.events.event import Event
+
+MAX_NESTING = 100
+
+encode = msgspec.json.Encoder().encode
+encode_sorted = msgspec.json.Encoder(order="deterministic").encode
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def clean_text(text: str) -> str:
+    """Replace lone surrogates, which neither msgspec nor DuckDB accepts, with U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy of `value` in JSON's types, with sets ordered. Refuses what JSON would garble."""
+    kind = type(value)
+    if kind is str:
+        return clean_text(value)
+    if kind is int or kind is bool or value is None:
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"{value} cannot be logged. Use None for a number that is undefined")
+        return float(value)
+    if depth >= MAX_NESTING - 2:  # the line and its data are two levels more
+        raise ValueError(f"the value is nested past the limit of {MAX_NESTING} levels")
+    if isinstance(value, dict):
+        return {plain(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, set | frozenset):
+        items = [plain(item, depth + 1) for item in value]
+        try:
+            return sorted(items)
+        except TypeError:
+            return sorted(items, key=encode)
+    return plain(_unwrap(value), depth)
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        config = value.__struct_config__
+        tag = {config.tag_field: config.tag} if config.tag is not None else {}
+        fields = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
+        return tag | dict(fields)
+    if hasattr(value, "model_dump"):  # pydantic
+        return value.model_dump(by_alias=True)
+    if hasattr(value, "tolist"):  # numpy
+        return value.tolist()
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclass_fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return str(value)
+    return msgspec.to_builtins(value)
+
+
+def read_custom(kind: Any, value: Any) -> Any:
+    """msgspec's hook for types that it does not know: here, pydantic models."""
+    if not hasattr(kind, "model_validate"):
+        raise TypeError(f"{kind.__name__} cannot be logged. Use JSON's types, a list for an array")
+    return kind.model_validate(value)
+
+
+E = TypeVar("E", bound=Event)
+
+
+class Codec(Generic[E]):
+    """Writes and reads the data of one event type."""
+
+    def __init__(self, kind: type[E]) -> None:
+        self.kind = kind
+        self.decode = msgspec.json.Decoder(kind, dec_hook=read_custom).decode
+        self._rigid = _is_rigid(inspect.type_info(kind))
+
+    def round_trip(self, event: E) -> tuple[bytes, E]:
+        """The bytes to log, and the event as any later reader will see it."""
+        if self._rigid:
+            try:
+                copy = self.decode(encode_sorted(event))
+                return encode(copy), copy
+            except (TypeError, ValueError, msgspec.ValidationError):
+                pass  # the careful way below either mends the value or says what is wrong
+        try:
+            data = encode(plain(self.decode(encode(plain(event)))))
+            return data, self.decode(data)
+        except (TypeError, ValueError, msgspec.ValidationError) as error:
+            raise ValueError(f"Cannot log {self.kind.__name__}: {error}.") from None
+
+
+@cache
+def codec_of(kind: type[E]) -> Codec[E]:
+    return Codec(kind)
+
+
+def _is_rigid(info: inspect.Type, depth: int = 0) -> bool:
+    """Whether decoding alone catches every bad value. It misses a NaN where null is allowed."""
+    match info:
+        case inspect.IntType() | inspect.FloatType() | inspect.StrType() | inspect.BoolType():
+            return True
+        case inspect.LiteralType(values=values):
+            return None not in values
+        case inspect.ListType(item_type=item) | inspect.VarTupleType(item_type=item):
+            return _is_rigid(item, depth + 1)
+        case inspect.StructType(fields=fields) if depth < 4:
+            return all(_is_rigid(field.type, depth + 1) for field in fields)
+    return False

@@ -1,0 +1,46 @@
+"""Expected failures. Each names its cause and the next step, and has the command's exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SimledgerError(Exception):
+    """A failure that is no bug in simledger, and so needs no traceback."""
+
+    exit_code = 1
+
+
+class DamagedLog(SimledgerError):
+    """A log is not what was written."""
+
+
+class Diverged(SimledgerError):
+    """The scenario's code no longer makes the recorded log."""
+
+
+class ScenarioFailed(SimledgerError):
+    """The scenario raised an error, and its log ends with `run.failed`."""
+
+
+class BadInput(SimledgerError):
+    """A name, setting or file cannot be used. Nothing was changed."""
+
+    exit_code = 2
+
+
+class Stopped(SimledgerError):
+    """A budget, a provider, the disk or Ctrl-C stopped the run. It can resume."""
+
+    exit_code = 3
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = sorted(known)
+    if near := get_close_matches(name.lower(), names, n=1):
+        hint = f"Did you mean {near[0]!r}?"
+    elif names:
+        hint = f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}."
+    else:
+        hint = "There are none."
+    return BadInput(f"There is no {kind} {name!r}. {hint}")

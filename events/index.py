@@ -1,0 +1,75 @@
+"""Where each event of a checked log lies. A long log keeps its index in a cache beside it."""
+
+import os
+import time
+from array import array
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from simledger.events.chain import checked_lines
+from simledger.events.errors import DamagedLog
+
+CACHE_FROM_BYTES = 2 * 2**20
+# File times tick coarsely. A file this old cannot change again without its stamp changing.
+_SETTLED_S = 0.05
+
+
+@dataclass(frozen=True)
+class Index:
+    offsets: "array[int]"  # of each line, then of the end
+    seqs_by_type: "dict[str, array[int]]"
+    cache: Path | None  # the stem for caches of exactly these bytes, if the log is worth any
+
+
+def index_of(path: Path, name: str, *, cached: bool) -> Index:
+    """Check the whole chain, or find the proof that these very bytes were checked before."""
+    cache = _cache_stem(path) if cached else None
+    if cache and (index := _load(cache)):
+        return index
+    offsets, seqs_by_type = array("q", [0]), defaultdict[str, "array[int]"](lambda: array("q"))
+    with path.open("rb", buffering=2**20) as file:
+        for line, record in checked_lines(file, name):
+            offsets.append(offsets[-1] + len(line))
+            seqs_by_type[record.type].append(record.seq)
+    if not seqs_by_type:
+        raise DamagedLog(f"{name} is damaged at event 0 (line 1): it holds no whole event.")
+    if cache and cache != _cache_stem(path):  # it grew while we read
+        cache = None
+    index = Index(offsets, dict(seqs_by_type), cache)
+    if cache:
+        with suppress(OSError):  # a read-only store works too, only slower
+            _save(index, cache)
+    return index
+
+
+def _cache_stem(path: Path) -> Path | None:
+    """Named by inode and change time, which neither an edit nor a stranger's copy can keep."""
+    stat = path.stat()
+    if stat.st_size < CACHE_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_S:
+        return None
+    stamp = f"{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+    return path.parent / "cache" / f"simledger-{stamp}"
+
+
+def _load(cache: Path) -> Index | None:
+    try:
+        packed = cache.with_suffix(".index").read_bytes()
+        offsets, by_type = msgspec.msgpack.decode(packed, type=tuple[bytes, dict[str, bytes]])
+    except (OSError, msgspec.DecodeError):
+        return None
+    return Index(array("q", offsets), {tag: array("q", s) for tag, s in by_type.items()}, cache)
+
+
+def _save(index: Index, cache: Path) -> None:
+    cache.parent.mkdir(exist_ok=True)
+    for old in cache.parent.glob("simledger-*"):
+        if not old.name.startswith(cache.name):
+            old.unlink()
+    by_type = {tag: seqs.tobytes() for tag, seqs in index.seqs_by_type.items()}
+    draft = cache.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(msgspec.msgpack.encode((index.offsets.tobytes(), by_type)))
+    draft.replace(cache.with_suffix(".index"))

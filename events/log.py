@@ -1,0 +1,158 @@
+"""Reading a log. It is data: reading imports nothing and opens no other file."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from simledger.events.core import (
+    LlmCalled,
+    MessageAdded,
+    RunFailed,
+    RunFinished,
+    RunStarted,
+    SchemaDeclared,
+)
+from simledger.events.encoding import read_custom
+from simledger.events.errors import BadInput, DamagedLog
+from simledger.events.event import Event, Record
+from simledger.events.index import Index, index_of
+
+E = TypeVar("E", bound=Event)
+
+
+@cache
+def decoder_of(kind: Any) -> msgspec.json.Decoder[Record[Any]]:
+    """Reads a whole line, with its data as `kind`."""
+    return msgspec.json.Decoder(Record[kind], dec_hook=read_custom)
+
+
+class Log:
+    """The events of one run, as they stood when first read. The chain is checked by then."""
+
+    def __init__(self, path: Path, name: str, *, cached: bool = True) -> None:
+        self.path = path
+        self.name = name
+        self._cached = cached
+
+    @cached_property
+    def index(self) -> Index:
+        return index_of(self.path, self.name, cached=self._cached)
+
+    def __len__(self) -> int:
+        return len(self.index.offsets) - 1
+
+    def __getitem__(self, seq: int) -> Record[dict[str, Any]]:
+        """The event at `seq`, with its data as a dict. Needs none of the scenario's code."""
+        return next(self.read([seq + len(self) if seq < 0 else seq]))
+
+    def __iter__(self) -> Iterator[Record[dict[str, Any]]]:
+        return self.read(range(len(self)))
+
+    def get(self, seq: int, kind: type[E]) -> Record[E]:
+        """The event at `seq`, which must be a `kind`."""
+        if not 0 <= seq < len(self) or not self.is_a(seq, kind):
+            raise DamagedLog(f"{self.name} cites event {seq} as a {kind.tag}, which it is not.")
+        return next(self.read([seq], kind))
+
+    def is_a(self, seq: int, kind: type[Event]) -> bool:
+        seqs = self.seqs(kind.tag)
+        place = bisect_left(seqs, seq)
+        return place < len(seqs) and seqs[place] == seq
+
+    def seqs(self, tag: str) -> Sequence[int]:
+        """Where the events of one type are, in order."""
+        return self.index.seqs_by_type.get(tag, ())
+
+    def events(self, *kinds: type[E], start: int = 0, at: int | None = None) -> Iterator[Record[E]]:
+        """The events of these types in order, from `start` up to and including `at`."""
+        stop = len(self) if at is None else at + 1
+        streams = []
+        for kind in kinds:
+            seqs = self.seqs(kind.tag)
+            streams.append(
+                self.read(seqs[bisect_left(seqs, start) : bisect_left(seqs, stop)], kind)
+            )
+        return heapq.merge(*streams, key=lambda record: record.seq)
+
+    def causes(self, record: Record[Any], kind: type[E]) -> list[Record[E]]:
+        """The events of one type that `record` cites."""
+        return list(self.read([seq for seq in record.causes if self.is_a(seq, kind)], kind))
+
+    def read(self, seqs: Iterable[int], kind: Any = dict[str, Any]) -> Iterator[Record[Any]]:
+        decode = decoder_of(kind).decode
+        for line in self.lines(seqs):
+            try:
+                yield decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                place = line[len('{"seq":') : 40].partition(b",")[0].decode(errors="replace")
+                raise DamagedLog(f"{self.name}: event {place} cannot be read: {error}.") from None
+
+    def lines(self, seqs: Iterable[int]) -> Iterator[bytes]:
+        offsets, count = self.index.offsets, len(self)
+        with self.path.open("rb") as file:
+            for seq in seqs:
+                if not 0 <= seq < count:
+                    raise BadInput(f"{self.name} has no event {seq}. It has 0 to {count - 1}.")
+                file.seek(offsets[seq])
+                yield file.read(offsets[seq + 1] - offsets[seq])
+
+    @cached_property
+    def started(self) -> RunStarted:
+        return self.get(0, RunStarted).data
+
+    @property
+    def head(self) -> str:
+        """The last hash, which stands for the whole log."""
+        return self[-1].hash
+
+    @property
+    def ending(self) -> Literal["finished", "failed"] | None:
+        if self.seqs(RunFinished.tag):
+            return "finished"
+        return "failed" if self.seqs(RunFailed.tag) else None
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """What the scenario returned. Empty until it has finished."""
+        return next((end.data.results for end in self.events(RunFinished)), {})
+
+    def shapes(self) -> dict[str, dict[str, Any]]:
+        """The fields of each event type that the scenario used."""
+        declared = (record.data for record in self.events(SchemaDeclared))
+        return {each.name: each.schema for each in declared if each.of == "event"}
+
+    def conversation(self, call: int) -> list[dict[str, Any]]:
+        """The messages of the `llm.called` at this seq, as they were sent."""
+        messages, later, seq = [], call, self.get(call, LlmCalled).data.prompt
+        while seq is not None and seq < later:
+            record = self.get(seq, MessageAdded)
+            message = record.data
+            if message.same_as is not None:
+                message = self.get(message.same_as, MessageAdded).data
+            content = message.content
+            if isinstance(content, list):
+                content = [self._with_image(part) for part in content]
+            messages.append({"role": message.role, "content": content, **message.extra})
+            later, seq = seq, record.causes[0] if record.causes else None
+        return messages[::-1]
+
+    def _with_image(self, part: Any) -> Any:
+        match part:
+            case {"image_url": {"url": str(prefix), "stored_at": int(seq), **options}}:
+                url = f"{prefix}{self[seq].data.get('value')}"
+                return part | {"image_url": {"url": url, **options}}
+        return part
+
+
+def text_of(message: dict[str, Any]) -> str:
+    """The words of an OpenAI-style message, with a mark for each part that is not text."""
+    content = message.get("content") or ""
+    if not isinstance(content, list):
+        return str(content)
+    parts = (part if isinstance(part, dict) else {"text": part} for part in content)
+    return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)

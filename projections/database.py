@@ -1,0 +1,197 @@
+"""SQL over logs. DuckDB only reads, and only lines whose chain has been checked.
+
+Each table or view is built when a query first names it.
+"""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import duckdb
+
+from simledger.events.encoding import encode, plain
+from simledger.events.errors import BadInput, unknown
+from simledger.events.log import Log
+from simledger.projections import views
+from simledger.projections.views import literal, quoted, sql_type
+
+_CATALOGUE = {"show", "information_schema", "duckdb_views", "duckdb_tables", "duckdb_columns"}
+_EVENT_COLUMNS = {
+    "run": "str",
+    "seq": "int",
+    "type": "str",
+    "actor": "str",
+    "causes": ["int"],
+    "data": "json",
+    "hash": "str",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """`columns` gives each column's shape, and `rows` their values in that order."""
+
+    columns: Mapping[str, Any]
+    rows: Callable[[], Iterable[Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: list[str]
+    rows: Iterator[dict[str, Any]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self.rows
+
+
+class Database:
+    def __init__(self, logs: Sequence[Log], tables: Mapping[str, Table]) -> None:
+        """`tables` must include `receipts`, from which `calls` takes its costs."""
+        self._logs = logs
+        self._scratch = TemporaryDirectory(prefix="simledger-")
+        self.connection = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                "temp_directory": self._scratch.name,
+            }
+        )
+        self.connection.execute("SET enable_progress_bar = false")
+        self._unbuilt: dict[str, Callable[[], None]] = {
+            "events": self._build_events,
+            "calls": self._build_calls,
+            **{name: partial(self._build_table, name, table) for name, table in tables.items()},
+        }
+        for name, typed in views.typed_views(logs, taken=set(self._unbuilt)).items():
+            self._unbuilt[name] = partial(self._build_typed, name, typed)
+        self.names = sorted(self._unbuilt)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+        self._scratch.cleanup()
+
+    def build(self, names: Iterable[str]) -> None:
+        for name in names:
+            if builder := self._unbuilt.get(name):
+                builder()
+                del self._unbuilt[name]
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> Rows:
+        """Read the rows before the next query. JSON columns come decoded."""
+        if not sql.strip(" \n\t;"):
+            raise BadInput("The query is blank. Try `SHOW TABLES`.")
+        with self._running(sql):
+            description = self.connection.execute(sql, list(parameters)).description or []
+        names = _numbered(column[0] for column in description)
+        is_json = [str(column[1]) == "JSON" for column in description]
+
+        def rows() -> Iterator[dict[str, Any]]:
+            with self._running(""):
+                while batch := self.connection.fetchmany(2048):
+                    for values in batch:
+                        cells = zip(names, values, is_json, strict=True)
+                        yield {n: json.loads(v) if coded and v else v for n, v, coded in cells}
+
+        return Rows(names, rows())
+
+    def write_parquet(self, sql: str, path: Path) -> None:
+        with self._running(sql):
+            relation = self.connection.sql(sql)
+            # Parquet has no 128-bit integer, and DuckDB would round one (any sum) to a double.
+            kinds = (str(kind).replace("HUGEINT", "DECIMAL(38, 0)") for kind in relation.types)
+            typed = enumerate(zip(kinds, _numbered(relation.columns), strict=True), 1)
+            columns = (f"#{n}::{kind} AS {quoted(name)}" for n, (kind, name) in typed)
+            relation.project(", ".join(columns)).write_parquet(str(path))
+
+    @contextmanager
+    def _running(self, sql: str) -> Iterator[None]:
+        """Build what the query names, and put DuckDB's errors in plain words."""
+        words = set(re.findall(r"\w+", sql.lower()))
+        try:
+            self.build(self.names if words & _CATALOGUE else sorted(words))
+            yield
+        except duckdb.Error as error:
+            if missing := re.search(r'Table with name "?(\w+)"? does not exist', str(error)):
+                raise unknown("view", missing[1], self.names) from None
+            raise BadInput(f"The query failed. {error}") from None
+
+    def _build_table(self, name: str, table: Table) -> None:
+        rows = (dict(zip(table.columns, row, strict=True)) for row in table.rows())
+        source = self._staged(name, (encode(plain(row)) + b"\n" for row in rows), table.columns)
+        self.connection.execute(f"CREATE TABLE {quoted(name)} AS FROM {source}")
+
+    def _build_events(self) -> None:
+        cached = {log: file for log in self._logs if (file := self._parquet_of(log))}
+        lines = (line for log in self._logs if log not in cached for line in _named_lines(log))
+        source = self._staged("events", lines, _EVENT_COLUMNS)
+        self.connection.execute("ATTACH ':memory:' AS staged")
+        self.connection.execute(f"CREATE TABLE staged.uncached AS FROM {source}")
+        union = "FROM staged.uncached"
+        if cached:  # DuckDB takes every path for a pattern, and key=value in one for a column
+            files = ", ".join(literal(glob.escape(str(file))) for file in cached.values())
+            union += f" UNION ALL FROM read_parquet([{files}], hive_partitioning = false)"
+        self.connection.execute(f"CREATE VIEW events AS {union}")
+
+    def _build_calls(self) -> None:
+        self.build(["events", "receipts"])
+        prompts = views.PromptTexts(self._logs)
+        self.connection.create_function("prompt_text", prompts.text)
+        self.connection.execute(f"CREATE VIEW calls AS {views.CALLS}")
+
+    def _build_typed(self, name: str, typed: views.TypedView) -> None:
+        self.build(["events"])
+        wide = bool(self.connection.execute(typed.wide_integers_query()).fetchall())
+        self.connection.execute(f"CREATE VIEW {quoted(name)} AS {typed.query(wide=wide)}")
+
+    def _parquet_of(self, log: Log) -> Path | None:
+        if (stem := log.index.cache) is None:
+            return None
+        file = stem.with_name(f"{stem.name}-{sha256(encode(log.name)).hexdigest()[:8]}.parquet")
+        if not file.exists():
+            draft = file.with_suffix(f".{os.getpid()}-{id(self)}").absolute()
+            source = self._staged("cache", _named_lines(log), _EVENT_COLUMNS)
+            with suppress(OSError, duckdb.IOException):
+                self.connection.sql(f"FROM {source}").write_parquet(str(draft))
+                draft.replace(file)
+        return file.absolute() if file.exists() else None
+
+    def _staged(self, name: str, lines: Iterable[bytes], columns: Mapping[str, Any]) -> str:
+        """Write JSON lines to a scratch file, and give SQL that reads them with no guessing."""
+        path, longest = Path(self._scratch.name, f"{encode(name).hex()}.jsonl"), 2**20
+        with path.open("wb") as file:
+            for line in lines:
+                longest = max(longest, file.write(line))
+        types = ", ".join(f"{literal(n)}: {literal(sql_type(s))}" for n, s in columns.items())
+        options = f"columns = {{{types}}}, maximum_object_size = {longest + 1}"
+        return (
+            f"read_ndjson({literal(glob.escape(str(path)))}, {options}, hive_partitioning = false)"
+        )
+
+
+def _numbered(columns: Iterable[str]) -> list[str]:
+    """Column names, with a number on each that repeats."""
+    names: list[str] = []
+    for column in columns:
+        name, repeat = column, 1
+        while name in names:
+            name, repeat = f"{column}_{repeat}", repeat + 1
+        names.append(name)
+    return names
+
+
+def _named_lines(log: Log) -> Iterator[bytes]:
+    opening = b'{"run":%s,' % encode(log.name)
+    return (opening + line.lstrip()[1:] for line in log.lines(range(len(log))))
