@@ -1,0 +1,1 @@
+"""Running a scenario. Start at `execute.py`, then `run.py`, `scheduler.py` and `ledger.py`."""

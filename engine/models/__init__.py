@@ -1,0 +1,1 @@
+"""What answers a request: a function, a server or a local embedder."""

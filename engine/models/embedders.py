@@ -1,0 +1,64 @@
+"""The embedders that run on this machine."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from hashlib import sha256
+from itertools import pairwise
+from typing import Any
+
+from simledger.events.errors import Stopped
+from simledger.projections import portable
+
+LEXICAL = "lexical"
+MINILM = "all-MiniLM-L6-v2"
+
+_LEXICAL_DIMENSIONS = 256
+_MINILM_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+_MINILM_MAX_TOKENS = 256
+
+
+def lexical(text: str) -> Sequence[float]:
+    """Words and word pairs, hashed into signed counts. It sees shared wording, not meaning."""
+    words = re.findall(r"\w+(?:\.\d+)?", text.lower()) or [text]
+    vector = [0.0] * _LEXICAL_DIMENSIONS
+    for term in (*words, *map(" ".join, pairwise(words))):
+        place, sign = sha256(term.encode()).digest()[:2]
+        vector[place] += 1 if sign % 2 else -1
+    return portable.normalised(vector)
+
+
+def minilm(text: str) -> Sequence[float]:
+    """The mean of the token vectors. One text a pass, so that no batch can change a result."""
+    import numpy
+    import tokenizers
+
+    tokenizer, network = _load_minilm()
+    [encoded] = tokenizer.encode_batch([text], truncation=tokenizers.Truncation(_MINILM_MAX_TOKENS))
+    ids = numpy.array([encoded.ids], dtype=numpy.int64)
+    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    return portable.normalised(network.run(None, inputs)[0][0].mean(axis=0).tolist())
+
+
+@cache
+def _load_minilm() -> tuple[Any, Any]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
+    import onnxruntime
+    import tokenizers
+    from huggingface_hub import hf_hub_download
+
+    onnxruntime.disable_telemetry_events()
+    try:
+        vocabulary = hf_hub_download(_MINILM_REPOSITORY, "tokenizer.json")
+        weights = hf_hub_download(_MINILM_REPOSITORY, "onnx/model.onnx")
+    except Exception as error:
+        raise Stopped(
+            f"{_MINILM_REPOSITORY} (90 MB) could not be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the network, or start anew with --embedder lexical."
+        ) from None
+    tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
+    return tokenizer, onnxruntime.InferenceSession(weights)
+
+
+LOCAL_EMBEDDERS: dict[str, Callable[[str], Sequence[float]]] = {LEXICAL: lexical, MINILM: minilm}

@@ -1,0 +1,166 @@
+"""`Run`: everything that a scenario can do."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+import msgspec
+
+from simledger.engine.calls import Calls, Chat
+from simledger.engine.ledger import Ledger
+from simledger.engine.replies import Embedding, Reply, Result
+from simledger.engine.scheduler import Scheduler
+from simledger.engine.streams import Stream, derive_seed
+from simledger.events.core import RunStarted
+from simledger.events.encoding import clean_text, plain
+from simledger.events.event import Causes, Event, Record
+from simledger.events.shared import DecisionMade, MoneyTransferred
+from simledger.projections.projection import Projection
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Event)
+P = TypeVar("P", bound=Projection)
+Model = TypeVar("Model", bound="BaseModel")
+Prompt = str | Sequence[Mapping[str, Any]]
+
+
+class Verdict(msgspec.Struct, Generic[T], frozen=True):
+    """The decision to obey. It is true or false as its `value` is."""
+
+    seq: int
+    value: T
+    overridden: bool
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+
+class Run:
+    def __init__(self, started: RunStarted, ledger: Ledger, scheduler: Scheduler) -> None:
+        self.seed = started.seed
+        self._flips = started.flips
+        self._ledger = ledger
+        self._scheduler = scheduler
+        self._calls = Calls(started.seed, ledger, scheduler)
+        self._streams: dict[str, Stream] = {}
+
+    def emit(self, event: E, *, actor: str | None = None, causes: Causes = ()) -> Record[E]:
+        """Log an event. `causes` lists every event that led to it."""
+        return self._ledger.emit(event, _name(actor), self._ledger.seqs_of(causes))
+
+    def view(self, projection: type[P]) -> P:
+        """The live state of a projection. Read it; only events may change it."""
+        return self._ledger.view(projection)
+
+    def random(self, name: str) -> Stream:
+        """A stream that continues from call to call, and derives from the seed and `name`."""
+        if name not in self._streams:
+            self._streams[name] = Stream(derive_seed(self.seed, name))
+        return self._streams[name]
+
+    async def gather(self, *branches: Awaitable[T]) -> list[T]:
+        """Run branches side by side. If some raise, all finish and the first error is raised."""
+        return await self._scheduler.gather(*branches)
+
+    def transfer(
+        self, payer: str | None, payee: str, amount: int, *, reason: str = "", causes: Causes = ()
+    ) -> Record[MoneyTransferred]:
+        """Move whole units of money. Overdrafts, zero and paying oneself are allowed."""
+        if not payer or not payee:
+            raise ValueError(f"A transfer needs two named accounts, not {payer!r} and {payee!r}.")
+        if amount < 0:
+            raise ValueError(f"Cannot transfer {amount}. Swap the accounts to pay the other way.")
+        return self.emit(MoneyTransferred(payer, payee, amount, reason), actor=payer, causes=causes)
+
+    def decide(
+        self,
+        kind: str,
+        subject: str,
+        verdict: T,
+        *,
+        otherwise: T | None = None,
+        actor: str | None = None,
+        causes: Causes = (),
+    ) -> Verdict[T]:
+        """Log a decision that a fork may reverse, and return the one to obey.
+
+        Reversed, True and False swap. Any other verdict becomes `otherwise`.
+        """
+        computed = plain(verdict)
+        reverse: Any = (not computed) if isinstance(computed, bool) else otherwise
+        self._ledger.declare(DecisionMade)  # first, so that the next seq is the decision's own
+        overridden = self._ledger.length in self._flips
+        decision = DecisionMade(kind, subject, computed, reverse, overridden)
+        seq = self.emit(decision, actor=actor, causes=causes).seq
+        return Verdict(seq, reverse if overridden else verdict, overridden)
+
+    @overload
+    async def chat(
+        self, prompt: Prompt, *, parse: Callable[[Any], T], **options: Any
+    ) -> Reply[T]: ...
+    @overload
+    async def chat(
+        self, prompt: Prompt, *, schema: type[Model], **options: Any
+    ) -> Reply[Model]: ...
+    @overload
+    async def chat(self, prompt: Prompt, **options: Any) -> Reply[str]: ...
+    async def chat(
+        self,
+        prompt: Prompt,
+        *,
+        actor: str | None = None,
+        role: str = "default",
+        schema: "type[BaseModel] | None" = None,
+        parse: Callable[[Any], Any] | None = None,
+        causes: Causes = (),
+        attempts: int = 3,
+        partial: bool = False,
+        share: bool = False,
+        **params: Any,
+    ) -> Reply[Any]:
+        """Ask the model of `role`. `params`, such as `temperature`, go to the model as they are.
+
+        `schema` and then `parse` make the reply's `value`; `parse` raises ValueError to refuse one.
+        An unusable reply is asked again, up to `attempts` in all, and then `UnusableReply` is
+        raised. `partial` accepts a reply that was cut short. With `share`, equal requests get one
+        reply, which suits greedy calls.
+        """
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = Chat(plain(messages), role, schema, parse, plain(params), attempts, partial)
+        return await self._calls.chat(chat, _name(actor), self._ledger.seqs_of(causes), share)
+
+    async def embed(self, text: str, *, actor: str | None = None, causes: Causes = ()) -> Embedding:
+        """The vector of a text. Each text is embedded and logged once a run."""
+        return await self._calls.embed(clean_text(text), _name(actor), self._ledger.seqs_of(causes))
+
+    @overload
+    async def effect(
+        self, function: Callable[..., Awaitable[T]], *arguments: Any, **options: Any
+    ) -> Result[T]: ...
+    @overload
+    async def effect(
+        self, function: Callable[..., T], *arguments: Any, **options: Any
+    ) -> Result[T]: ...
+    async def effect(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        actor: str | None = None,
+        causes: Causes = (),
+        share: bool = False,
+    ) -> Result[Any]:
+        """Call a tool or a slow evaluator and log its result, so that a replay need not call it.
+
+        It runs on another thread, and may be async. Arguments and result must fit JSON; the result
+        comes back as the function's return annotation says. If it raises, so does `EffectFailed`.
+        """
+        seqs = self._ledger.seqs_of(causes)
+        return await self._calls.effect(function, arguments, _name(actor), seqs, share)
+
+
+def _name(actor: str | None) -> str | None:
+    if actor is not None and not isinstance(actor, str):
+        raise TypeError(f"`actor` takes a name as a string, not {actor!r}.")
+    return actor and clean_text(actor)

@@ -1,0 +1,121 @@
+"""From what a user typed to the configuration that the log holds, and back."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, get_args
+
+import msgspec
+
+from simledger.engine.input_file import DIGEST_PREFIX, InputFile
+from simledger.events.core import InputRead
+from simledger.events.encoding import encode, plain
+from simledger.events.errors import BadInput, unknown
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, key by key. A dotted key reaches into a nested setting."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            name, dot, rest = key.partition(".")
+            below = result.get(name)
+            below = below if isinstance(below, Mapping) else {}
+            if dot:
+                value = merged(below, {rest: value})
+            elif isinstance(value, Mapping):
+                value = {**below, **value}
+            result[name] = value
+    return result
+
+
+def settle(
+    model: "type[BaseModel]", given: Mapping[str, Any], files: Iterable[InputRead] = ()
+) -> tuple[dict[str, Any], tuple[InputRead, ...]]:
+    """Check a user's settings. Returns the whole configuration to log, and the files it names."""
+    _refuse_unknown(model, given, "")
+    logged, read = to_log(_validate(model, dict(given), files, from_log=False))
+    if to_log(from_log(model, logged, read))[0] != logged:
+        raise BadInput(
+            f"{model.__name__} changes its values each time that it checks them, so a run could "
+            "not be replayed. Move the conversion out of its validators."
+        )
+    return logged, read
+
+
+def from_log(
+    model: "type[BaseModel]", logged: Mapping[str, Any], files: Iterable[InputRead]
+) -> "BaseModel":
+    return _validate(model, dict(logged), files, from_log=True)
+
+
+def to_log(config: "BaseModel") -> tuple[dict[str, Any], tuple[InputRead, ...]]:
+    files: dict[str, InputFile] = {}
+    values = config.model_dump(context={"files": files}, exclude_computed_fields=True)
+    try:
+        logged = msgspec.json.decode(encode(plain(values)))
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"The settings cannot be logged: {error}.") from None
+    return logged, tuple(InputRead(file.sha256, file.text) for file in files.values())
+
+
+def _validate(
+    model: "type[BaseModel]", given: dict[str, Any], files: Iterable[InputRead], *, from_log: bool
+) -> "BaseModel":
+    from pydantic import ValidationError
+
+    context = {"files": {DIGEST_PREFIX + f.sha256: f for f in files}, "from_log": from_log}
+    while True:
+        try:
+            return model.model_validate(given, strict=False, context=context, by_name=True)
+        except ValidationError as error:
+            problems = error.errors(include_url=False)
+        # The command line gives only strings. One that does not fit may be JSON: a list, or null.
+        if from_log or not any(_reread_as_json(given, problem["loc"]) for problem in problems):
+            raise BadInput("\n".join(map(_in_words, problems[:10])))
+
+
+def _reread_as_json(given: dict[str, Any], place: tuple[Any, ...]) -> bool:
+    value = given.get(place[0]) if place else None
+    if isinstance(value, dict):
+        given[place[0]] = inner = dict(value)
+        return _reread_as_json(inner, place[1:])
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            given[place[0]] = json.loads(value)
+            return True
+    return False
+
+
+def _in_words(problem: Mapping[str, Any]) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if problem["type"] == "missing":
+        return f"The setting {name} has no default. Give it with --set {name}=VALUE."
+    if problem["type"] == "value_error":
+        return f"{name}: {message}." if name else f"{message}."
+    return f"{name} cannot be {problem['input']!r:.80}. {message}."
+
+
+def _refuse_unknown(model: "type[BaseModel]", given: Mapping[str, Any], prefix: str) -> None:
+    fields = model.model_fields
+    aliases = {field.alias for field in fields.values()}
+    for name, value in given.items():
+        if (
+            name not in fields
+            and name not in aliases
+            and model.model_config.get("extra") != "allow"
+        ):
+            raise unknown("setting", prefix + name, (prefix + known for known in fields))
+        if name in fields and isinstance(value, Mapping):
+            inner = list(_models_in(fields[name].annotation))
+            if len(inner) == 1:
+                _refuse_unknown(inner[0], value, f"{prefix}{name}.")
+
+
+def _models_in(annotation: Any) -> Iterator["type[BaseModel]"]:
+    options = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
+    return (option for option in options if hasattr(option, "model_fields"))
