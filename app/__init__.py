@@ -1,0 +1,115 @@
+"""Record, replay, query and audit societies of LLM agents. `docs/api.md` describes each name."""
+
+# `replay` is also a subpackage. Importing `api` loads that first, so the function keeps the name.
+from simledger.api import (
+    diff,
+    fork,
+    load,
+    pack,
+    record,
+    replay,
+    resume,
+    sql,
+    state,
+    verify,
+    what_if,
+    why,
+)
+from simledger.definition import Demo, Scenario, scenario
+from simledger.engine.gates import Candidate, Gate
+from simledger.engine.input_file import InputFile
+from simledger.engine.questions import Request
+from simledger.engine.replies import EffectFailed, Embedding, Reply, Result, UnusableReply
+from simledger.engine.run import Run, Verdict
+from simledger.engine.streams import Stream
+from simledger.events.core import EffectRan, LlmCalled, TextEmbedded
+from simledger.events.errors import (
+    BadInput,
+    DamagedLog,
+    Diverged,
+    ScenarioFailed,
+    SimledgerError,
+    Stopped,
+)
+from simledger.events.event import Event, Record
+from simledger.events.shared import (
+    AdviceAdopted,
+    AgentBorn,
+    AgentDied,
+    BidPlaced,
+    DecisionMade,
+    EditAdopted,
+    EditProposed,
+    GateDecided,
+    MoneyTransferred,
+    PairEvaluated,
+)
+from simledger.projections import portable
+from simledger.projections.lineage import Lineage
+from simledger.projections.projection import Projection, on
+from simledger.projections.usage import Usage
+from simledger.projections.wealth import Wealth
+from simledger.replay.differences import text_diff
+from simledger.replay.explanation import Explanation, Section
+from simledger.replay.recording import Recording
+
+__all__ = [
+    "AdviceAdopted",
+    "AgentBorn",
+    "AgentDied",
+    "BadInput",
+    "BidPlaced",
+    "Candidate",
+    "DamagedLog",
+    "DecisionMade",
+    "Demo",
+    "Diverged",
+    "EditAdopted",
+    "EditProposed",
+    "EffectFailed",
+    "EffectRan",
+    "Embedding",
+    "Event",
+    "Explanation",
+    "Gate",
+    "GateDecided",
+    "InputFile",
+    "Lineage",
+    "LlmCalled",
+    "MoneyTransferred",
+    "PairEvaluated",
+    "Projection",
+    "Record",
+    "Recording",
+    "Reply",
+    "Request",
+    "Result",
+    "Run",
+    "Scenario",
+    "ScenarioFailed",
+    "Section",
+    "SimledgerError",
+    "Stopped",
+    "Stream",
+    "TextEmbedded",
+    "UnusableReply",
+    "Usage",
+    "Verdict",
+    "Wealth",
+    "diff",
+    "fork",
+    "load",
+    "on",
+    "pack",
+    "portable",
+    "record",
+    "replay",
+    "resume",
+    "scenario",
+    "sql",
+    "state",
+    "text_diff",
+    "verify",
+    "what_if",
+    "why",
+]

@@ -1,0 +1,53 @@
+"""The command line. Data goes to stdout; progress and errors go to stderr."""
+
+import os
+import sys
+
+import typer
+
+from simledger.cli import auditing, demo, reading, running
+from simledger.cli.terminal import printable
+from simledger.events.errors import SimledgerError
+
+app = typer.Typer(
+    help="Record, replay, query and audit societies of LLM agents. Start with `simledger demo`.",
+    epilog="Exit codes: 0 done, 1 a check or the scenario failed, 2 bad input, "
+    "3 stopped and can resume.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they can print local variables, and so a key
+)
+for command in (
+    demo.demo,
+    running.run,
+    running.resume,
+    running.fork,
+    auditing.replay,
+    auditing.verify,
+    auditing.why,
+    auditing.diff,
+    reading.sql,
+    reading.state,
+    reading.ls,
+    reading.show,
+    reading.pack,
+    reading.scenarios,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="simledger")
+    except SimledgerError as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(
+            printable(f"{error.filename or 'A file'} cannot be used: {error.strerror}."),
+            file=sys.stderr,
+        )
+        sys.exit(2)

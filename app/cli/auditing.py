@@ -1,0 +1,121 @@
+"""The commands that check and explain a run: replay, verify, why and diff."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from simledger import api
+from simledger.cli import options as flags
+from simledger.cli.displays import say_comparison, say_differences, say_explanation
+from simledger.cli.options import Format, access_from, models_from
+from simledger.cli.terminal import progress, say, say_json, say_table
+from simledger.engine.access import Access
+
+
+def replay(
+    run: flags.RunArgument,
+    scenario: flags.ScenarioFlag = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write the log that it makes.")] = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Run the code again with no model, and compare every byte."""
+    with redirect_stdout(sys.stderr):
+        replayed = api.replay(run, scenario, store=store, out=out)
+    if format is Format.JSON:
+        say_json(replayed.summary() | {"identical": True})
+        return
+    ending = ", down to its failure" if replayed.ending == "failed" else ""
+    say(f"{replayed.name} replays to the same bytes{ending}, with no model called.", "bold green")
+    say(f"{len(replayed):,} events, recorded with {replayed.models}\nhead {replayed.head}")
+
+
+def verify(
+    run: flags.RunArgument,
+    head: Annotated[str | None, Option(metavar="HASH", help="The head that it must have.")] = None,
+    scenario: flags.ScenarioFlag = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Check a run's chain, ending and invariants."""
+    report = api.verify(run, head=head, scenario=scenario, store=store)
+    if format is Format.JSON:
+        say_json(report)
+    else:
+        say(
+            f"{report.run} {'is sound' if report else 'FAILS'}.",
+            "bold green" if report else "bold red",
+        )
+        rows = [{"status": c.status, "check": c.name, "detail": c.detail} for c in report.checks]
+        say_table(rows, indent=2, header=False)
+        say(f"head {report.head}")
+    raise Exit(0 if report else 1)
+
+
+def why(
+    run: flags.RunArgument,
+    subject: Annotated[str, Argument(help="An event's seq, or an edit's or an agent's id.")],
+    what_if: Annotated[
+        bool, Option("--what-if", help="Fork with the decision reversed, and compare the results.")
+    ] = False,
+    name: flags.NameFlag = None,
+    scenario: flags.ScenarioFlag = None,
+    model: flags.ModelFlag = None,
+    base_url: flags.BaseUrlFlag = None,
+    switch_endpoint: flags.SwitchFlag = False,
+    api_key_env: flags.KeyEnvFlag = None,
+    concurrency: flags.ConcurrencyFlag = Access.concurrency,
+    max_calls: flags.MaxCallsFlag = None,
+    budget: flags.BudgetFlag = None,
+    price: flags.PriceFlag = None,
+    timeout: flags.TimeoutFlag = Access.timeout_s,
+    retries: flags.RetriesFlag = Access.retries,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Explain an event, an edit or an agent from the evidence."""
+    recorded = api.load(run, store=store)
+    explanation, other = api.why(recorded, subject, scenario=scenario), None
+    if what_if and not explanation.disagreements:
+        limits = (concurrency, max_calls, budget, price, timeout, retries)
+        access = access_from(base_url, api_key_env, *limits)
+        with progress() as access["progress"]:
+            other = api.what_if(
+                run,
+                subject,
+                name=name,
+                scenario=scenario,
+                model=models_from(model),
+                switch_endpoint=switch_endpoint,
+                store=store,
+                **access,
+            )
+    if format is Format.JSON:
+        fields = {field: getattr(explanation, field) for field in explanation.__struct_fields__}
+        say_json(fields | ({"what_if": other} if other else {}))
+    else:
+        say_explanation(explanation)
+        if other:
+            say(f"\nWhat if: {other.reversal}", "bold")
+            say(
+                f"The fork {other.comparison.b} reused {other.reused:,} replies "
+                f"and asked for {other.new:,}."
+            )
+            say_differences("Results", other.comparison.results, other.comparison)
+            say(other.caveat)
+    raise Exit(1 if explanation.disagreements else 0)
+
+
+def diff(
+    a: Annotated[str, Argument(help="A run.")],
+    b: Annotated[str, Argument(help="Another run.")],
+    scenario: flags.ScenarioFlag = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Show how two runs differ, and where they part."""
+    comparison = api.diff(a, b, scenario=scenario, store=store)
+    (say_json if format is Format.JSON else say_comparison)(comparison)

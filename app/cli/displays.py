@@ -1,0 +1,110 @@
+"""How a run, an explanation and a comparison read in a terminal."""
+
+from typing import Any
+
+from simledger.cli.options import Format
+from simledger.cli.terminal import cell, dollars, say, say_diff, say_fields, say_json, say_table
+from simledger.engine.models.roster import RULES
+from simledger.replay.comparison import Comparison, Differences
+from simledger.replay.differences import flattened
+from simledger.replay.explanation import Explanation
+from simledger.replay.recording import Recording
+
+_MAX_LEAVES = 12  # of one result, before it is left to --format json
+_MAX_DIFFERENCES = 30
+
+
+def say_outcome(run: Recording, format: Format) -> None:
+    """The end of `run`, `resume` and `fork`."""
+    meter, summary = run.meter, run.summary()
+    reused, lost = (meter.reused, meter.lost) if meter else (0, 0)
+    if format is Format.JSON:
+        say_json(summary | {"reused": reused, "new": summary["calls"] - reused, "in_flight": lost})
+        return
+    say_headline(run)
+    if meter and run.started.parent:
+        say(
+            f"{reused:,} replies were reused from the parent, and {meter.calls - reused:,} are new."
+        )
+    if lost:
+        say(f"{lost:,} calls were in flight when it had stopped, and were asked again.")
+    say_results(run.results)
+    say(f"head {run.head}")
+
+
+def say_headline(run: Recording) -> None:
+    summary = run.summary()
+    note = " (rule-based players, not a language model)" if run.models == RULES else ""
+    say(
+        f"{run.name}: {summary['scenario']}, seed {summary['seed']}, model {run.models}{note}",
+        "bold",
+    )
+    tokens = f"{run.meter.tokens:,} tokens, " if run.meter and run.meter.tokens else ""
+    say(
+        f"{summary['status']}: {summary['events']:,} events, {summary['calls']:,} calls, "
+        f"{tokens}{dollars(summary['cost'])}"
+    )
+
+
+def say_results(results: dict[str, Any]) -> None:
+    fields = []
+    for name, value in results.items():
+        leaves = list(flattened(value, name))
+        if len(leaves) > _MAX_LEAVES or any(
+            len(cell(leaf)) > 200 and type(leaf) is list for _, leaf in leaves
+        ):
+            leaves = [(name, f"({len(value)} entries: see --format json)")]
+        fields += leaves
+    if fields:
+        say_fields(fields)
+
+
+def say_explanation(explanation: Explanation) -> None:
+    say(explanation.verdict, "bold")
+    for section in explanation.sections:
+        seqs = ", ".join(map(str, section.seqs))
+        say()
+        say(
+            f"{section.title} (event{'s' * (len(section.seqs) > 1)} {seqs})"
+            if seqs
+            else section.title,
+            "bold cyan",
+        )
+        if section.text:
+            say(section.text, indent=2)
+        if section.quote:
+            say("\n".join(f"> {line}" for line in section.quote.split("\n")), indent=2)
+        if section.diff:
+            say_diff(section.diff)
+        if section.rows:
+            say_table(section.rows, indent=2)
+    if explanation.disagreements:
+        say("\nThe log disagrees with its own evidence", "bold red")
+        say("\n".join(explanation.disagreements), indent=2)
+
+
+def say_comparison(comparison: Comparison) -> None:
+    say_differences("Settings", comparison.settings, comparison)
+    if comparison.parted_at is None:
+        say("The events are the same.", "bold cyan")
+        return
+    sides = f"- is {comparison.a}, + is {comparison.b}"
+    say(f"The runs part at event {comparison.parted_at} ({sides})", "bold cyan")
+    say_diff(comparison.parting)
+    say_differences("Results", comparison.results, comparison)
+    say_differences("Projections", comparison.projections, comparison)
+
+
+def say_differences(title: str, differences: Differences, comparison: Comparison) -> None:
+    say(title if differences else f"{title} are the same.", "bold cyan")
+    a, b = comparison.a, comparison.b + " " * (comparison.a == comparison.b)
+    rows = [{"": path, a: _brief(old), b: _brief(new)} for path, (old, new) in differences.items()]
+    if rows:
+        say_table(rows[:_MAX_DIFFERENCES], indent=2)
+    if len(rows) > _MAX_DIFFERENCES:
+        say(f"and {len(rows) - _MAX_DIFFERENCES:,} more: see --format json", "dim", 2)
+
+
+def _brief(value: Any) -> str:
+    text = cell(value)
+    return text if len(text) <= 120 else f"{text[:119]}…"

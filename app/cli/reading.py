@@ -1,0 +1,189 @@
+"""The commands that only read: sql, state, ls, show, pack and scenarios."""
+
+from inspect import getdoc
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from typer import Argument, Exit, Option
+
+from simledger import api, registry
+from simledger.cli import options as flags
+from simledger.cli.displays import say_headline, say_results
+from simledger.cli.exports import RowFormat, export, format_for
+from simledger.cli.options import Format
+from simledger.cli.terminal import cell, dollars, json_text, say, say_fields, say_json, say_table
+from simledger.definition import Scenario
+from simledger.events.encoding import plain
+from simledger.events.errors import SimledgerError
+from simledger.projections.usage import Usage
+from simledger.replay.differences import flattened
+from simledger.replay.store import Store, check_output
+
+OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write to this file.")]
+
+
+def sql(
+    query: Annotated[str, Argument(help="DuckDB's SQL. `SHOW TABLES` lists the views.")],
+    run: Annotated[
+        list[str] | None,
+        Option("--run", metavar="RUN", help="Query only this run. May be repeated."),
+    ] = None,
+    format: Annotated[
+        RowFormat | None, Option(case_sensitive=False, help="Else by --out's suffix, else a table.")
+    ] = None,
+    out: OutFlag = None,
+    scenario: flags.ScenarioFlag = None,
+    store: flags.StoreFlag = None,
+) -> None:
+    """Query the store's runs, live ones too."""
+    chosen = format_for(out, format)
+    if out:
+        check_output(out, *map(Store(store).open, run or ()))
+    with api.database(store, run or None, scenario) as database:
+        export(database, query, chosen, out)
+
+
+def state(
+    run: flags.RunArgument,
+    projection: Annotated[str, Argument(metavar="NAME", help="Such as wealth. `show` lists them.")],
+    at: Annotated[int | None, Option(metavar="SEQ", help="Just after this event.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write it to a file, as JSON.")] = None,
+    scenario: flags.ScenarioFlag = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Rebuild a projection, at the end or at any event."""
+    recorded = api.load(run, store=store)
+    value = api.state(recorded, projection, at=at, scenario=scenario)
+    if out:
+        check_output(out, recorded)
+        out.write_text(json_text(value, indent=2) + "\n", "utf-8")
+    elif format is Format.JSON:
+        say_json(value)
+    elif leaves := list(flattened(value)):
+        say_fields(leaves, indent=0)
+    else:
+        say(cell(value) if value or value == 0 else f"{projection} is empty at this point.")
+
+
+def ls(store: flags.StoreFlag = None, format: flags.FormatFlag = Format.TEXT) -> None:
+    """List the store's runs."""
+    runs, rows, problems = Store(store), [], []
+    for run in runs:
+        try:
+            rows.append(run.summary())
+        except SimledgerError as error:
+            rows.append({"run": run.name, "status": "unreadable", "problem": str(error)})
+            problems.append(str(error))
+    if format is Format.JSON:
+        say_json(rows)
+    elif rows:
+        say_table([_listed(row) for row in rows])
+        for problem in problems:
+            say(problem, "red")
+    else:
+        say(f"There are no runs in {runs.path}. Try `simledger demo`.")
+    raise Exit(1 if problems else 0)
+
+
+def show(
+    run: flags.RunArgument,
+    scenario: flags.ScenarioFlag = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Describe one run: its settings, usage, events and results."""
+    recorded = api.load(run, store=store)
+    known = registry.projections_of(registry.scenario_at_hand(recorded, scenario)[0])
+    counts = {tag: len(seqs) for tag, seqs in recorded.index.seqs_by_type.items()}
+    usage = recorded.view(Usage).state()
+    projections = [name for name, kind in known.items() if counts.keys() & kind.handlers.keys()]
+    origin = plain(recorded.started.parent)
+    if format is Format.JSON:
+        more = {"fork": origin, "usage": usage, "types": counts, "projections": projections}
+        say_json(recorded.summary() | more)
+        return
+    say_headline(recorded)
+    changes = {name: value for name, value in (origin or {}).items() if value not in (None, {})}
+    parts = {
+        "Fork of": changes,
+        "Settings": recorded.started.config,
+        "Usage": usage,
+        "Events": counts,
+    }
+    for title, part in parts.items():
+        if part:
+            say(title, "bold cyan")
+            say_fields(flattened(part))
+    if recorded.results:
+        say("Results", "bold cyan")
+        say_results(recorded.results)
+    say(f"projections: {', '.join(projections) or 'none'}\nhead {recorded.head}")
+
+
+def pack(
+    run: flags.RunArgument,
+    out: OutFlag = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Write a run as one small file that every reading command accepts."""
+    recorded = api.load(run, store=store)
+    path = api.pack(recorded, out)
+    size = path.stat().st_size
+    if format is Format.JSON:
+        say_json({"path": str(path), "bytes": size, "head": recorded.head})
+    else:
+        say(f"{path}: {size:,} bytes, {len(recorded):,} events\nhead {recorded.head}")
+
+
+def scenarios(
+    name: Annotated[str | None, Argument(help="One scenario's name or file.")] = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """List the installed scenarios with their settings."""
+    names = [name] if name else sorted(registry.installed())
+    described = [_described(registry.find(each)) for each in names]
+    if format is Format.JSON:
+        say_json(described)
+        return
+    for each in described:
+        say(f"{each['name']}: {each['summary']}", "bold")
+        if each["roles"]:
+            say(f"roles: {', '.join(each['roles'])}", indent=2)
+        if each["settings"]:
+            say_table([_setting_row(*item) for item in each["settings"].items()], indent=2)
+        say()
+
+
+def _listed(row: dict[str, Any]) -> dict[str, Any]:
+    columns = ("run", "scenario", "seed", "model", "status", "events", "calls")
+    listed = {name: row.get(name) for name in columns}
+    return listed | (
+        {"cost": dollars(row["cost"]), "head": row["head"][:16]} if "head" in row else {}
+    )
+
+
+def _described(scenario: Scenario) -> dict[str, Any]:
+    settings = {}
+    for name, field in scenario.config_type.model_fields.items():
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        setting = {"about": field.description or "", "choices": list(choices)}
+        if not field.is_required():
+            setting["default"] = plain(
+                field.get_default(call_default_factory=True, validated_data={})
+            )
+        if name in scenario.rules_defaults:
+            setting["default_with_rules"] = scenario.rules_defaults[name]
+        settings[name] = setting
+    summary = (getdoc(scenario.function) or "").partition("\n")[0]
+    about = {"name": scenario.name, "version": scenario.version, "summary": summary}
+    return about | {"roles": scenario.roles, "settings": settings}
+
+
+def _setting_row(name: str, setting: dict[str, Any]) -> dict[str, str]:
+    default = cell(setting["default"]) if "default" in setting else "(required)"
+    if "default_with_rules" in setting:
+        default += f" (rules: {cell(setting['default_with_rules'])})"
+    choices = f" [{' | '.join(map(str, setting['choices']))}]" if setting["choices"] else ""
+    return {"setting": name, "default": default, "about": (setting["about"] + choices).strip()}

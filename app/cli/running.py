@@ -1,0 +1,142 @@
+"""The commands that can spend money: run, resume and fork."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from simledger import api
+from simledger.cli import options as flags
+from simledger.cli.displays import say_outcome
+from simledger.cli.options import Format, access_from, models_from, settings_from, split
+from simledger.cli.terminal import progress
+from simledger.engine.access import Access
+from simledger.events.errors import BadInput
+
+
+def run(
+    scenario: Annotated[str, Argument(help="An installed scenario's name, or a .py file.")],
+    name: flags.NameFlag = None,
+    seed: Annotated[int, Option(metavar="N", help="Every draw derives from it.")] = 0,
+    set_: flags.SetFlag = None,
+    config: flags.ConfigFlag = None,
+    model: flags.ModelFlag = None,
+    embedder: flags.EmbedderFlag = None,
+    base_url: flags.BaseUrlFlag = None,
+    api_key_env: flags.KeyEnvFlag = None,
+    concurrency: flags.ConcurrencyFlag = Access.concurrency,
+    max_calls: flags.MaxCallsFlag = None,
+    budget: flags.BudgetFlag = None,
+    price: flags.PriceFlag = None,
+    timeout: flags.TimeoutFlag = Access.timeout_s,
+    retries: flags.RetriesFlag = Access.retries,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Record a new run of a scenario."""
+    access = access_from(
+        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
+    )
+    with progress() as access["progress"]:
+        recorded = api.record(
+            scenario,
+            config=settings_from(config, set_),
+            seed=seed,
+            model=models_from(model),
+            embedder=embedder,
+            store=store,
+            name=name,
+            **access,
+        )
+    say_outcome(recorded, format)
+
+
+def resume(
+    run: flags.RunArgument,
+    scenario: flags.ScenarioFlag = None,
+    model: flags.ModelFlag = None,
+    embedder: flags.EmbedderFlag = None,
+    base_url: flags.BaseUrlFlag = None,
+    switch_endpoint: flags.SwitchFlag = False,
+    api_key_env: flags.KeyEnvFlag = None,
+    concurrency: flags.ConcurrencyFlag = Access.concurrency,
+    max_calls: flags.MaxCallsFlag = None,
+    budget: flags.BudgetFlag = None,
+    price: flags.PriceFlag = None,
+    timeout: flags.TimeoutFlag = Access.timeout_s,
+    retries: flags.RetriesFlag = Access.retries,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Continue a stopped run, paying for no reply twice."""
+    access = access_from(
+        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
+    )
+    with progress() as access["progress"]:
+        resumed = api.resume(
+            run,
+            scenario=scenario,
+            model=models_from(model),
+            embedder=embedder,
+            switch_endpoint=switch_endpoint,
+            store=store,
+            **access,
+        )
+    say_outcome(resumed, format)
+
+
+def fork(
+    run: flags.RunArgument,
+    name: flags.NameFlag = None,
+    set_: flags.SetFlag = None,
+    config: flags.ConfigFlag = None,
+    scenario: flags.ScenarioFlag = None,
+    at: Annotated[int | None, Option(metavar="SEQ", help="Ask --model after this event.")] = None,
+    reply: Annotated[
+        list[str] | None, Option(metavar="SEQ=TEXT", help="Replace one recorded reply.")
+    ] = None,
+    flip: Annotated[list[int] | None, Option(metavar="SEQ", help="Reverse one decision.")] = None,
+    model: flags.ModelFlag = None,
+    embedder: flags.EmbedderFlag = None,
+    base_url: flags.BaseUrlFlag = None,
+    switch_endpoint: flags.SwitchFlag = False,
+    api_key_env: flags.KeyEnvFlag = None,
+    concurrency: flags.ConcurrencyFlag = Access.concurrency,
+    max_calls: flags.MaxCallsFlag = None,
+    budget: flags.BudgetFlag = None,
+    price: flags.PriceFlag = None,
+    timeout: flags.TimeoutFlag = Access.timeout_s,
+    retries: flags.RetriesFlag = Access.retries,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Run again with a change, paying only for new requests."""
+    if len(reply or ()) + len(flip or ()) > 1:
+        raise BadInput(
+            "Give one --reply or --flip: the runs part at it. Fork the fork for the next."
+        )
+    access = access_from(
+        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
+    )
+    with progress() as access["progress"]:
+        forked = api.fork(
+            run,
+            name=name,
+            config=settings_from(config, set_),
+            scenario=scenario,
+            model=models_from(model),
+            embedder=embedder,
+            at=at,
+            reply=_override(reply[0]) if reply else None,
+            flip=flip[0] if flip else None,
+            switch_endpoint=switch_endpoint,
+            store=store,
+            **access,
+        )
+    say_outcome(forked, format)
+
+
+def _override(flag: str) -> tuple[int, str]:
+    seq, text = split(flag, "--reply", "SEQ=TEXT")
+    if not seq.isdecimal():
+        raise BadInput(f"--reply takes SEQ=TEXT, and {seq!r} is not an event's number.")
+    return int(seq), text

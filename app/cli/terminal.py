@@ -1,0 +1,140 @@
+"""Printing. Whatever a model or a user wrote stays text: no markup, no escape sequences."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from simledger.engine.access import Meter
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rich.console import Console
+
+# Control characters but for tab and newline, and those that reorder or break a line.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PIPED_WIDTH = 160
+_PLAIN_PROGRESS_EVERY_TICKS = 100
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def say(text: str = "", style: str = "", indent: int = 0) -> None:
+    from rich.text import Text
+
+    screen = console()
+    for line in printable(text).split("\n"):
+        whole = Text(line, style)
+        fits = len(line) + indent <= screen.width or not screen.is_terminal
+        for part in [whole] if fits else whole.wrap(screen, screen.width - indent):
+            screen.print(Text(" " * indent) + part, soft_wrap=True)
+
+
+def say_diff(diff: str, indent: int = 2) -> None:
+    for line in diff.split("\n"):
+        say(line, {"+": "green", "-": "red"}.get(line[:1], "dim"), indent)
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(_for_json(value), ensure_ascii=False, indent=indent)
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def say_json(value: Any) -> None:
+    print(json_text(value, indent=2))
+
+
+def say_table(rows: Sequence[Mapping[str, Any]], indent: int = 0, header: bool = True) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    table = Table(box=None, show_header=header, header_style="bold", pad_edge=False)
+    for name in columns:
+        values = [row.get(name) for row in rows]
+        numeric = header and all(type(v) in (int, float, Decimal, type(None)) for v in values)
+        table.add_column(
+            Text(printable(name)), justify="right" if numeric else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell(row.get(name)))) for name in columns))
+    screen = console()
+    for line in screen.render_lines(
+        table, screen.options.update(width=screen.width - indent), pad=False
+    ):
+        text = Text.assemble(" " * indent, *((part.text, part.style or "") for part in line))
+        text.rstrip()
+        screen.print(text)
+
+
+def say_fields(fields: Iterable[tuple[str, Any]], indent: int = 2) -> None:
+    say_table([{"name": name, "value": value} for name, value in fields], indent, header=False)
+
+
+def cell(value: Any) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, float):
+        return f"{value:.6g}" if abs(value) < 1e5 else f"{value:.15g}"
+    if isinstance(value, list | tuple) and all(type(item) in (int, float) for item in value):
+        return f"[{', '.join(map(cell, value))}]"
+    return json_text(value) if isinstance(value, bool | list | tuple | dict) else str(value)
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unpriced"
+    return (
+        f"${usd:.2f}" if usd == 0 or usd >= 1 else f"${usd:.4f}" if usd >= 1e-3 else f"${usd:.6f}"
+    )
+
+
+@contextmanager
+def progress() -> Iterator["Callable[[Meter], None]"]:
+    """A live line on stderr, or a plain one every ten seconds. A scenario's prints go there too."""
+    from rich.console import Console
+
+    screen, ticks = Console(stderr=True, markup=False, highlight=False), 0
+
+    def show(meter: Meter) -> None:
+        nonlocal ticks
+        cost = dollars(None if meter.unpriced else meter.usd)
+        line = f"{meter.calls:,} calls, {meter.tokens:,} tokens, {cost}"
+        status.update(line)
+        ticks += 1
+        if not screen.is_terminal and ticks % _PLAIN_PROGRESS_EVERY_TICKS == 0:
+            print(line, file=sys.stderr)
+
+    with screen.status("starting") as status, redirect_stdout(sys.stderr):
+        yield show
+
+
+def _for_json(value: Any) -> Any:
+    """SQL can give what JSON lacks: NaN, dates, decimals and bytes."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {str(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if value is None or isinstance(value, str | int | float) else str(value)

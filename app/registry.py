@@ -1,0 +1,99 @@
+"""Finding a scenario: by its name, in a file, or for a stored run."""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from simledger.definition import Scenario, defined
+from simledger.events.errors import BadInput, unknown
+from simledger.projections import BUILT_IN
+from simledger.projections.projection import Projection
+from simledger.replay.recording import Recording
+from simledger.sources import MODULE_PREFIX, run_file, trusted_file
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ScenarioName = str | os.PathLike[str] | Scenario
+
+
+@cache
+def installed() -> dict[str, "EntryPoint"]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point for point in entry_points(group="simledger.scenarios")}
+
+
+def find(scenario: ScenarioName, wanted: str | None = None) -> Scenario:
+    """An installed name, `FILE.py` or `FILE.py:NAME`. `wanted` picks among a file's scenarios."""
+    if isinstance(scenario, Scenario):
+        return scenario
+    if not isinstance(scenario, str | os.PathLike):
+        raise BadInput(f"{scenario!r} is not a scenario. Put @scenario above its definition.")
+    text = os.fspath(scenario)
+    file, colon, name = text.rpartition(".py:")
+    if colon:
+        return _in_file(Path(f"{file}.py"), name, exactly=True)
+    if text.endswith(".py"):
+        return _in_file(Path(text), wanted, exactly=False)
+    if text not in installed():
+        raise unknown("scenario", text, [*installed(), *map(str, Path().glob("*.py"))])
+    found: Scenario = installed()[text].load()
+    return found
+
+
+def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
+    """The code of a stored run. The log names it, but only the user's own say-so loads it."""
+    name, source = run.started.scenario, run.notes and run.notes.source
+    if given is not None:
+        return find(given, name)
+    own = defined.get(name)
+    if own and not own.function.__module__.startswith((MODULE_PREFIX, "simledger.scenarios")):
+        return own
+    if source is None and name in installed():
+        return find(name)
+    if source and (path := trusted_file(source)):
+        return _trusted(path, source.sha256, name)
+    whence = f"{source.path}, which has changed or is not under this folder" if source else "a file"
+    raise BadInput(
+        f"{run.name} was recorded with the scenario {name!r} from {whence}. A log never chooses "
+        "code to run, so name a file that you trust with --scenario FILE."
+    )
+
+
+def scenario_at_hand(
+    run: Recording, given: ScenarioName | None
+) -> tuple[Scenario | None, str | None]:
+    """The run's scenario, or else why not. Reading commands do what they can without it."""
+    try:
+        return scenario_of(run, given), None
+    except BadInput as error:
+        if given is not None:
+            raise
+        return None, str(error)
+
+
+def projections_of(scenario: Scenario | None) -> dict[str, type[Projection]]:
+    return {kind.name: kind for kind in (*BUILT_IN, *(scenario.projections if scenario else ()))}
+
+
+@cache
+def _trusted(path: Path, sha256: str, name: str) -> Scenario:
+    """Loaded once for all the runs of a store. `sha256` keys the cache."""
+    return _in_file(path, name, exactly=True)
+
+
+def _in_file(path: Path, name: str | None, *, exactly: bool) -> Scenario:
+    module = run_file(path)
+    found = {each.name: each for each in vars(module).values() if isinstance(each, Scenario)}
+    own = [each for each in found.values() if each.function.__module__ == module.__name__]
+    if name in found:
+        return found[name]
+    if not found:
+        raise BadInput(f"{path} defines no scenario. Put @scenario above an `async def`.")
+    if exactly:
+        raise unknown(f"scenario in {path} called", name or "", found)
+    if len(choices := own or list(found.values())) > 1:
+        raise BadInput(f"{path} defines {', '.join(found)}. Choose one as {path}:NAME.")
+    return choices[0]

@@ -1,0 +1,87 @@
+"""Scenario files: noting which one a run used, and running one to get at its scenarios."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from hashlib import sha256
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from simledger.events.errors import BadInput, SimledgerError
+from simledger.replay.notes import Source as Source
+
+MODULE_PREFIX = "simledger_file_"
+
+loading: ContextVar[Path | None] = ContextVar("loading", default=None)
+
+
+def source_of(function: Callable[..., Any]) -> Source | None:
+    """None for an installed scenario, and for one typed into a notebook."""
+    file = function.__globals__.get("__file__")
+    if file is None or _is_installed(function.__module__):
+        return None
+    with suppress(OSError, ValueError):
+        path = Path(os.path.relpath(file)).as_posix()
+        return Source(path, sha256(Path(file).read_bytes()).hexdigest())
+    return None
+
+
+def trusted_file(source: Source) -> Path | None:
+    """The noted file, only if it lies under the current folder and is byte for byte the same."""
+    with suppress(OSError, ValueError):
+        path = Path(source.path).resolve()
+        is_near = path.suffix == ".py" and path.is_relative_to(Path.cwd().resolve())
+        if is_near and path.is_file() and sha256(path.read_bytes()).hexdigest() == source.sha256:
+            return path
+    return None
+
+
+def run_file(path: Path) -> ModuleType:
+    """Run a Python file as a module. From its source each time, as cached bytecode can be stale."""
+    try:
+        code = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    module = ModuleType(MODULE_PREFIX + sha256(code).hexdigest()[:12])
+    module.__file__ = str(path.absolute())
+    sys.modules[module.__name__] = module
+    if (folder := str(path.absolute().parent)) not in sys.path:
+        sys.path.append(folder)  # for the files beside it
+    token = loading.set(path)
+    try:
+        exec(compile(code, module.__file__, "exec", dont_inherit=True), vars(module))
+    except SimledgerError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == module.__file__]
+        what = f"{type(error).__name__}: {error}"
+        raise BadInput(f"{path} cannot be loaded{''.join(lines[-1:])}. {what}") from error
+    finally:
+        loading.reset(token)
+    return module
+
+
+def refuse_while_loading() -> None:
+    if path := loading.get():
+        raise BadInput(
+            f"{path} starts a run as soon as it is loaded, which would pay for it again. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+
+
+def _is_installed(module: str) -> bool:
+    if module.startswith("simledger.scenarios."):
+        return True
+    if module == "__main__" or module.startswith(MODULE_PREFIX):
+        return False
+    from importlib.metadata import entry_points
+
+    packages = {
+        point.module.partition(".")[0] for point in entry_points(group="simledger.scenarios")
+    }
+    return module.partition(".")[0] in packages - {"simledger"}

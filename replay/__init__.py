@@ -1,0 +1,1 @@
+"""Stored runs: recording, replaying, resuming, forking, comparing and auditing them."""

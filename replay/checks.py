@@ -1,0 +1,103 @@
+"""`verify`: what can be checked without running the scenario again."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Literal
+
+import msgspec
+
+from simledger.events.errors import BadInput
+from simledger.events.shared import DecisionMade, GateDecided, MoneyTransferred
+from simledger.replay.decisions import audit, hearings
+from simledger.replay.recording import Recording
+
+# Yields a line such as "event 12: ..." for each breach. Its docstring says what must hold.
+Invariant = Callable[[Recording], Iterable[str]]
+
+_MAX_BREACHES = 10
+_MIN_HEAD_DIGITS = 16
+
+
+class Check(msgspec.Struct, frozen=True):
+    name: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str
+
+
+class Verification(msgspec.Struct, frozen=True):
+    """True when no check failed."""
+
+    run: str
+    head: str
+    ok: bool
+    checks: list[Check]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify_run(
+    run: Recording, invariants: Iterable[Invariant], skipped: str | None, head: str | None
+) -> Verification:
+    """`skipped` says why the scenario's own invariants are not at hand. A broken chain raises."""
+    chain = f"{len(run):,} events are chained, and cite only earlier ones"
+    checks = [Check("chain", "ok", chain), _ending(run)]
+    if head is not None:
+        checks.append(_head(run, head.strip().lower()))
+    built_in = ((money, MoneyTransferred), (decisions, DecisionMade), (gates, GateDecided))
+    used = [invariant for invariant, kind in built_in if run.seqs(kind.tag)]
+    checks += [_check(run, invariant) for invariant in (*used, *invariants)]
+    if skipped:
+        checks.append(
+            Check("scenario", "skipped", f"Its own invariants were not checked. {skipped}")
+        )
+    return Verification(run.name, run.head, all(c.status != "failed" for c in checks), checks)
+
+
+def money(run: Recording) -> Iterator[str]:
+    """Every transfer moves a whole amount, from 0 up, between two named accounts."""
+    for record in run.events(MoneyTransferred):
+        payment = record.data
+        if payment.amount < 0 or not payment.payer or not payment.payee:
+            yield f"event {record.seq}: {payment.payer!r} pays {payment.payee!r} {payment.amount}"
+
+
+def decisions(run: Recording) -> Iterator[str]:
+    """Only the decisions that the first line declares reversed are overridden."""
+    for record in run.events(DecisionMade):
+        if record.data.overridden != (record.seq in run.started.flips):
+            yield f"event {record.seq}: `overridden` disagrees with run.started"
+
+
+def gates(run: Recording) -> Iterator[str]:
+    """Every gate's numbers and verdict follow from the events that it cites."""
+    for hearing in hearings(run):
+        yield from audit(run, hearing)
+
+
+def _check(run: Recording, invariant: Invariant) -> Check:
+    name = getattr(invariant, "__name__", "invariant")
+    try:
+        breaches = list(islice(invariant(run), _MAX_BREACHES))
+    except Exception as error:  # a log that makes no sense can break a check in any way
+        breaches = [f"the check could not go on: {type(error).__name__}: {error}"]
+    if breaches:
+        return Check(name, "failed", "\n".join(breaches))
+    return Check(name, "ok", (invariant.__doc__ or "holds").strip().splitlines()[0].rstrip("."))
+
+
+def _ending(run: Recording) -> Check:
+    if run.ending:
+        return Check("ending", "ok", f"the log closes with run.{run.ending}")
+    cause = "is still running" if run.status == "running" else "was stopped, or its tail was cut"
+    return Check(
+        "ending", "failed", f"nothing closes the log after event {len(run) - 1}: the run {cause}"
+    )
+
+
+def _head(run: Recording, expected: str) -> Check:
+    if len(expected) < _MIN_HEAD_DIGITS:
+        raise BadInput(f"--head takes the head hash, or at least {_MIN_HEAD_DIGITS} of its digits.")
+    if run.head.startswith(expected):
+        return Check("head", "ok", "the head hash is the one given")
+    return Check("head", "failed", f"the head is {run.head}: another run, or a rewritten chain")

@@ -1,0 +1,80 @@
+"""`diff`: how two runs were set up, where they part, and what came of it."""
+
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from simledger.engine.access import Meter
+from simledger.events.chain import without_hash
+from simledger.events.encoding import plain
+from simledger.events.event import Record
+from simledger.events.shared import DecisionMade
+from simledger.projections.projection import Projection
+from simledger.replay.differences import changed_leaves, line_diff
+from simledger.replay.recording import Recording
+
+Differences = dict[str, tuple[Any, Any]]  # a dotted path, and its value in each run
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """`parted_at` is None if the events are the same, leaving aside line 0 and the hashes."""
+
+    a: str
+    b: str
+    settings: Differences
+    parted_at: int | None
+    parting: str
+    results: Differences
+    projections: Differences
+
+
+class WhatIf(msgspec.Struct, frozen=True):
+    """A run beside its fork with one decision reversed."""
+
+    reversal: str
+    reused: int
+    new: int
+    comparison: Comparison
+    caveat: str = (
+        "This is one sample of how the run could have gone, not an estimate of the decision's "
+        "effect. Repeat it over seeds for that."
+    )
+
+    @classmethod
+    def of(
+        cls, decision: Record[DecisionMade], fork: Recording, comparison: Comparison
+    ) -> "WhatIf":
+        made, meter = decision.data, fork.meter or Meter()
+        instead = fork.get(decision.seq, DecisionMade).data.verdict
+        reversal = (
+            f"the verdict on the {made.kind} of {made.subject} (event {decision.seq}) "
+            f"had been {instead}, not {made.verdict}."
+        )
+        return cls(reversal, meter.reused, meter.calls - meter.reused, comparison)
+
+
+def compare(a: Recording, b: Recording, projections: Iterable[type[Projection]]) -> Comparison:
+    seq, parting = first_difference(a, b)
+    kinds = [] if seq is None else list(projections)
+    states = [{kind.name: plain(run.view(kind).state()) for kind in kinds} for run in (a, b)]
+    settings = changed_leaves(_settings(a), _settings(b))
+    results = changed_leaves(a.results, b.results)
+    return Comparison(a.name, b.name, settings, seq, parting, results, changed_leaves(*states))
+
+
+def first_difference(a: Recording, b: Recording) -> tuple[int | None, str]:
+    pairs = zip_longest(a.lines(range(1, len(a))), b.lines(range(1, len(b))))
+    for seq, (left, right) in enumerate(pairs, 1):
+        if left is None or right is None:
+            return seq, f"{(a if left is None else b).name} has no more events."
+        if without_hash(left) != without_hash(right):
+            return seq, line_diff(left, right)
+    return None, ""
+
+
+def _settings(run: Recording) -> dict[str, Any]:
+    started: dict[str, Any] = plain(run.started)
+    origin = started.pop("parent") or {}
+    return started | {"at": origin.get("at"), "reply": origin.get("reply")}

@@ -1,0 +1,137 @@
+"""Finding a log's decisions, and checking each gate against the evidence that it cites."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from simledger.engine.gates import Candidate, Gate
+from simledger.engine.replies import Embedding
+from simledger.events.core import TextEmbedded
+from simledger.events.errors import BadInput
+from simledger.events.event import Record
+from simledger.events.log import Log
+from simledger.events.shared import (
+    DecisionMade,
+    EditAdopted,
+    EditProposed,
+    GateDecided,
+    PairEvaluated,
+)
+
+
+@dataclass
+class Hearing:
+    """One sitting of a gate. Decisions and adoptions are keyed by the seq of their working."""
+
+    workings: list[Record[GateDecided]] = field(default_factory=list)
+    decisions: dict[int, Record[DecisionMade]] = field(default_factory=dict)
+    adoptions: dict[int, Record[EditAdopted]] = field(default_factory=dict)
+
+    def working_for(self, seq: int) -> Record[GateDecided] | None:
+        """The working of the edit that this proposal, pair, decision or adoption belongs to."""
+        for working in self.workings:
+            later = (self.decisions.get(working.seq), self.adoptions.get(working.seq))
+            own = (working.seq, working.data.proposal, *working.data.pairs)
+            if seq in own or any(record and record.seq == seq for record in later):
+                return working
+        return None
+
+    @property
+    def is_complete(self) -> bool:
+        carried_out = (seq in self.adoptions for seq, d in self.decisions.items() if d.data.verdict)
+        return len(self.decisions) == len(self.workings) and all(carried_out)
+
+
+def hearings(log: Log) -> Iterator[Hearing]:
+    """Every gate's sitting, but for one that a stopped run had not finished logging."""
+    if not log.seqs(GateDecided.tag):
+        return
+    hearing = Hearing()
+    records: Iterator[Record[Any]] = log.events(GateDecided, DecisionMade, EditAdopted)
+    for record in records:
+        if record.type == GateDecided.tag:
+            if hearing.workings and (
+                hearing.decisions or hearing.workings[0].causes != record.causes
+            ):
+                yield hearing
+                hearing = Hearing()
+            hearing.workings.append(record)
+        elif record.type == DecisionMade.tag:
+            for working in hearing.workings:
+                if working.seq in record.causes and record.data.subject == working.data.edit:
+                    hearing.decisions.setdefault(working.seq, record)
+        else:
+            for seq, decision in hearing.decisions.items():
+                if decision.seq in record.causes:
+                    hearing.adoptions[seq] = record
+    if log.ending or hearing.is_complete:
+        yield hearing
+
+
+def hearing_of(log: Log, seq: int) -> tuple[Hearing, Record[GateDecided]] | None:
+    return next(((each, w) for each in hearings(log) if (w := each.working_for(seq))), None)
+
+
+def audit(log: Log, hearing: Hearing) -> Iterator[str]:
+    """Weigh the cited evidence again, and say where the log disagrees with the outcome."""
+    first = hearing.workings[0]
+    candidates = [_candidate(log, working.data) for working in hearing.workings]
+    if {each.proposal.seq for each in candidates} != {
+        p.seq for p in log.causes(first, EditProposed)
+    }:
+        yield f"event {first.seq}: the gate cites other proposals than those that it weighed"
+    try:
+        gate = Gate(first.data.rule, first.data.margin, first.data.alpha, first.data.novelty_weight)
+        reworked = gate.weigh(candidates)
+    except ValueError as error:
+        yield f"event {first.seq}: {error}"
+        return
+    for working, again in zip(hearing.workings, reworked, strict=True):
+        for name, value in msgspec.structs.asdict(again).items():
+            if value != (logged := getattr(working.data, name)):
+                yield f"event {working.seq}: {name} is logged as {logged}, but comes to {value}"
+        if not set(again.pairs) <= set(working.causes):
+            yield f"event {working.seq}: the gate used pairs that it does not cite"
+        yield from _audit_verdict(hearing, working.seq, again)
+
+
+def decision_behind(log: Log, seq: int) -> Record[DecisionMade]:
+    """The decision at `seq`, or the one that the event there led to or followed from."""
+    event = log[seq]
+    if event.type == DecisionMade.tag:
+        return log.get(event.seq, DecisionMade)
+    if (found := hearing_of(log, seq)) and (decision := found[0].decisions.get(found[1].seq)):
+        return decision
+    if cited := log.causes(event, DecisionMade):
+        return cited[-1]
+    raise BadInput(
+        f"Event {seq} ({event.type}) is no decision and follows from none, so it cannot be "
+        "reversed. The `decision_made` view lists those that can."
+    )
+
+
+def _audit_verdict(hearing: Hearing, seq: int, working: GateDecided) -> Iterator[str]:
+    decision, adoption = hearing.decisions.get(seq), hearing.adoptions.get(seq)
+    if decision is None:
+        yield f"event {seq}: no decision follows the gate's working"
+        return
+    gave_way = any(other.seq < decision.seq for other in hearing.adoptions.values())
+    wins = working.rank == 1 and not gave_way
+    if (decision.data.computed, decision.data.otherwise) != (wins, not wins):
+        yield f"event {decision.seq}: {working.edit} should {'' if wins else 'not '}have won"
+    if bool(decision.data.verdict) != (adoption is not None and adoption.data.edit == working.edit):
+        yield f"event {decision.seq}: the adoption of {working.edit} does not follow the verdict"
+
+
+def _candidate(log: Log, working: GateDecided) -> Candidate:
+    def embedding(seq: int) -> Embedding:
+        return Embedding(seq, log.get(seq, TextEmbedded).data.vector)
+
+    return Candidate(
+        log.get(working.proposal, EditProposed),
+        [log.get(seq, PairEvaluated) for seq in working.pairs],
+        None if working.embedding is None else embedding(working.embedding),
+        [embedding(seq) for seq in working.others],
+    )

@@ -1,0 +1,76 @@
+"""Showing how two values, texts or lines of a log differ."""
+
+from collections.abc import Iterator
+from difflib import unified_diff
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+
+from simledger.engine.tape import Mismatch
+from simledger.events.chain import decode_line
+from simledger.events.encoding import encode
+
+_MAX_DIFF_LINES = 40
+_MAX_LINE_LENGTH = 400
+
+
+def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its dotted path. A list of plain values is one leaf."""
+    if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from flattened(item, f"{path}.{key}" if path else str(key))
+    elif path:
+        yield path, value
+
+
+def changed_leaves(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:
+    old, new = dict(flattened(before)), dict(flattened(after))
+    pairs = {path: (old.get(path), new.get(path)) for path in old | new}
+    return {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def text_diff(before: str, after: str, context: int = 2) -> str:
+    lines = unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=context)
+    return "\n".join(line for line in list(lines)[2:] if not line.startswith("@@"))
+
+
+def line_diff(before: bytes, after: bytes) -> str:
+    """Two events, field by field."""
+    lines = text_diff(_spelt_out(before), _spelt_out(after)).splitlines()
+    removed, added = ([line[1:] for line in lines if line[0] == sign] for sign in "-+")
+    characters = zip("".join(removed[:1]), "".join(added[:1]), strict=False)
+    alike = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], characters))
+    skip = max(0, alike - _MAX_LINE_LENGTH // 2)  # keep the first difference in sight
+
+    def shortened(line: str) -> str:
+        if skip and line[0] in "-+":
+            line = f"{line[0]}…{line[1 + skip :]}"
+        return line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}…"
+
+    return "\n".join(map(shortened, lines[:_MAX_DIFF_LINES]))
+
+
+def describe(mismatch: Mismatch) -> str:
+    """Where code and log part, with the recorded side marked - and the code's side +."""
+    if mismatch.recorded is None:
+        return "past its last event"
+    recorded = decode_line(mismatch.recorded)
+    actor = f", {recorded.actor}" if recorded.actor else ""
+    place = f"at event {recorded.seq} ({recorded.type}{actor})"
+    if isinstance(mismatch.made, str):
+        return f"{place}, where the code now {mismatch.made}."
+    diff = line_diff(mismatch.recorded, mismatch.made)
+    return f"{place}. The log has -, and the code now makes +:\n{diff}"
+
+
+def _spelt_out(line: bytes) -> str:
+    event = msgspec.json.decode(line)
+    del event["hash"]
+    return "\n".join(
+        f"{path}: {value if isinstance(value, str) else encode(value).decode()}"
+        + (" [ends in white space]" if isinstance(value, str) and value != value.rstrip() else "")
+        for path, value in flattened(event)
+    )

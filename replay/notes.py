@@ -1,0 +1,43 @@
+"""`run.json`: what differs between equal runs, and so stays beside the log.
+
+A stranger may have written it. It is compared with what the user gives, and never obeyed.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+NOTES = "run.json"
+
+
+class Source(msgspec.Struct, frozen=True):
+    """The file that defined a scenario, relative to the folder that the run started in."""
+
+    path: str
+    sha256: str
+
+
+class Notes(msgspec.Struct, frozen=True):
+    created: str = ""
+    python: str = ""
+    source: Source | None = None
+    endpoint: str | None = None
+    max_calls: int | None = None
+    budget: float | None = None
+    prices: dict[str, tuple[float, float]] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Notes | None":
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((folder / NOTES).read_bytes(), type=cls)
+        return None
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f"{NOTES}.draft"
+        with draft.open("wb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(folder / NOTES)

@@ -1,0 +1,134 @@
+"""A stored run: its log, and what lies beside it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from simledger.engine.access import Meter
+from simledger.engine.journal import Receipt, read_receipts
+from simledger.engine.models.roster import DEFAULT_ROLE, is_served
+from simledger.events.core import LlmCalled
+from simledger.events.errors import BadInput
+from simledger.events.log import Log
+from simledger.projections.projection import Projection, project
+from simledger.replay.notes import Notes
+
+EVENTS = "events.jsonl"
+_LOCK = "lock"
+_OUTLAST_A_READER_S = 0.5
+
+P = TypeVar("P", bound=Projection)
+Status = Literal["finished", "failed", "running", "stopped"]
+
+
+class Recording(Log):
+    meter: Meter | None = None  # set on the run that `record`, `resume` or `fork` returns
+
+    def __init__(self, path: Path, name: str, folder: Path | None) -> None:
+        """A pack or a lone log has no folder."""
+        super().__init__(path, name, cached=folder is not None)
+        self.folder = folder
+
+    def __repr__(self) -> str:
+        return (
+            f"<Recording {self.name}: {self.started.scenario}, {len(self)} events, {self.status}>"
+        )
+
+    def view(self, projection: type[P], at: int | None = None) -> P:
+        """A projection just after event `at`, or at the end."""
+        if at is not None and not 0 <= at < len(self):
+            raise BadInput(f"{self.name} has no event {at}. It has 0 to {len(self) - 1}.")
+        return project(projection, self, at)
+
+    def sql(self, query: str, *parameters: Any) -> list[dict[str, Any]]:
+        """Query this run alone. Use `?` for each parameter."""
+        from simledger.replay.tables import database_of
+
+        with database_of([self]) as database:
+            return list(database.query(query, parameters))
+
+    @cached_property
+    def notes(self) -> Notes | None:
+        return Notes.read(self.folder) if self.folder else None
+
+    def receipts(self) -> list[Receipt]:
+        return read_receipts(self.folder) if self.folder else []
+
+    @property
+    def uses_a_server(self) -> bool:
+        return any(map(is_served, (*self.started.models.values(), self.started.embedder)))
+
+    @property
+    def cost(self) -> float | None:
+        """Dollars paid for this run's own calls, or None if that is not known."""
+        if self.notes is None and self.uses_a_server:
+            return None
+        amounts = [receipt.usd for receipt in self.receipts()]
+        return None if None in amounts else math.fsum(filter(None, amounts))
+
+    @property
+    def models(self) -> str:
+        """The models in a few words, such as `gpt-4o-mini, editor=gpt-4o`."""
+        named = sorted(self.started.models.items(), key=lambda item: item[0] != DEFAULT_ROLE)
+        return ", ".join(name if role == DEFAULT_ROLE else f"{role}={name}" for role, name in named)
+
+    @property
+    def status(self) -> Status:
+        if self.ending:
+            return self.ending
+        if self.folder is None or not (self.folder / _LOCK).exists():
+            return "stopped"
+        try:
+            with self.writing(patience_s=0):
+                return "stopped"
+        except BadInput:
+            return "running"
+        except OSError:
+            return "stopped"
+
+    @contextmanager
+    def writing(self, patience_s: float = _OUTLAST_A_READER_S) -> Iterator[Path]:
+        """Hold the one writer's lock, and give the run's folder."""
+        from filelock import FileLock, Timeout
+
+        if self.folder is None:
+            raise BadInput(
+                f"{self.name} is not a run's folder. Use `simledger fork` to go on from it."
+            )
+        try:
+            lock = FileLock(self.folder / _LOCK).acquire(timeout=patience_s)
+        except Timeout:
+            raise BadInput(f"Another process is writing {self.name}. Wait, or stop it.") from None
+        with lock:
+            yield self.folder
+
+    def summary(self) -> dict[str, Any]:
+        """The run's row of the `runs` view."""
+        started = self.started
+        return {
+            "run": self.name,
+            "scenario": started.scenario,
+            "version": started.version,
+            "seed": started.seed,
+            "status": self.status,
+            "model": self.models,
+            "embedder": started.embedder,
+            "events": len(self),
+            "calls": len(self.seqs(LlmCalled.tag)),
+            "cost": self.cost,
+            "head": self.head,
+            "parent": started.parent and started.parent.head,
+            "config": started.config,
+            "results": self.results,
+        }
+
+    def reread(self, *, cached: bool = True) -> "Recording":
+        """The same run as it stands now."""
+        fresh = type(self).__new__(type(self))
+        stale: Sequence[str] = ("index", "started", "notes")
+        vars(fresh).update({key: value for key, value in vars(self).items() if key not in stale})
+        fresh._cached = cached and self.folder is not None
+        return fresh

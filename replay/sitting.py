@@ -1,0 +1,116 @@
+"""One sitting at a run: replay what its log holds, then append until it ends or stops.
+
+A new run is a log of its opening lines, so starting and resuming are the same code.
+"""
+
+import os
+import shlex
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from simledger.engine.access import Access
+from simledger.engine.execute import Job, execute
+from simledger.engine.journal import Journal
+from simledger.engine.models.roster import Roster
+from simledger.engine.outside import Outside
+from simledger.engine.tape import Mismatch, Tape
+from simledger.events.errors import BadInput, ScenarioFailed, Stopped
+from simledger.replay.notes import Notes
+from simledger.replay.recording import Recording
+from simledger.replay.rerun import diverged
+
+ERROR = "error.txt"
+_PACKAGE_MODULES = tuple(f"simledger.{layer}" for layer in ("engine", "events", "projections"))
+
+
+class Sitting:
+    """The caller holds the run's lock."""
+
+    def __init__(self, run: Recording, folder: Path, roster: Roster, access: Access) -> None:
+        self._run = run
+        self._folder = folder
+        self._journal = Journal(folder)
+        self._outside = Outside(roster, self._journal, access)
+        self._end: BinaryIO | None = None
+        self._notes: Notes | None = None
+        self.meter = self._outside.meter
+
+    def advance(self, job: Job, notes: Notes | None = None) -> Recording:
+        """New `notes` are kept only if the code agrees with the log."""
+        self._notes = notes
+        try:
+            error = self._write(job)
+            self._journal.retire()
+        except Mismatch as mismatch:
+            raise diverged(self._run, mismatch) from None
+        except KeyboardInterrupt:
+            raise self._stopped("It was interrupted.") from None
+        except OSError as failure:
+            raise self._stopped(f"It cannot be written: {failure.strerror}. Make room.") from None
+        except Stopped as stop:
+            raise self._stopped(str(stop)) from stop.__cause__
+        if error:
+            raise self._failed(error) from error
+        ended = self._run.reread()
+        ended.meter = self.meter
+        return ended
+
+    def _write(self, job: Job) -> Exception | None:
+        hurry = False
+        try:
+            error = execute(
+                job, Tape(self._run, len(self._run), open_end=self._open), self._outside
+            )
+            if self._end:  # the journal may go only once the log is safe
+                self._end.flush()
+                os.fsync(self._end.fileno())
+            return error
+        except KeyboardInterrupt:
+            hurry = True
+            raise
+        finally:
+            if self._end:
+                with suppress(OSError):
+                    self._end.close()
+            self._outside.close(hurry=hurry)
+
+    def _open(self) -> BinaryIO:
+        if self._notes:
+            self._notes.write(self._folder)
+        os.truncate(self._run.path, self._run.index.offsets[-1])  # cuts a torn last line
+        self._end = self._run.path.open("ab", buffering=2**16)
+        return self._end
+
+    def _stopped(self, reason: str) -> Stopped:
+        name = self._run.name
+        return Stopped(
+            f"{name} stopped. {reason}\nEvery reply that arrived is kept. "
+            f"Continue with `simledger resume {shlex.quote(name)}` and the same model flags."
+        )
+
+    def _failed(self, error: Exception) -> ScenarioFailed:
+        with suppress(OSError):
+            report = "".join(traceback.format_exception(error))
+            (self._folder / ERROR).write_text(report, "utf-8", "backslashreplace")
+        what = str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
+        name = self._run.name
+        return ScenarioFailed(
+            f"{name} failed{_place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}. "
+            f"Mend the cause, then keep the paid replies with `simledger fork {shlex.quote(name)} "
+            "--name NEW`, adding --scenario FILE or --set K=V."
+        )
+
+
+def _place_of(error: Exception) -> str:
+    """The innermost line of the scenario's own code."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = Path(frame.f_code.co_filename)
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(_PACKAGE_MODULES) and not (
+            place and "site-packages" in file.parts
+        ):
+            place = f" in {file.name}, line {line}"
+    return place

@@ -1,0 +1,114 @@
+"""A store is a folder with one folder a run."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from simledger.events.errors import BadInput, unknown
+from simledger.replay.pack import MAGIC, Unpacked
+from simledger.replay.recording import EVENTS, Recording
+
+StorePath = str | os.PathLike[str] | None
+RunName = str | os.PathLike[str] | Recording
+
+_NAME = re.compile(r"\w[\w .,=+@'()\[\]-]*(?<![ .])")
+_MAX_NAME_BYTES = 200
+
+
+class Store:
+    def __init__(self, path: StorePath = None) -> None:
+        self.path = (
+            Path(path or os.environ.get("SIMLEDGER_STORE") or "runs").expanduser().absolute()
+        )
+        if self.path.exists() and not self.path.is_dir():
+            raise BadInput(f"The store {self.path} is a file. Give --store a folder.")
+
+    def names(self) -> list[str]:
+        folders = self.path.iterdir() if self.path.is_dir() else ()
+        return sorted(folder.name for folder in folders if folder.name in self)
+
+    def __contains__(self, name: str) -> bool:
+        return is_name(name) and (self.path / name / EVENTS).is_file()
+
+    def __iter__(self) -> Iterator[Recording]:
+        return map(self._recording, self.names())
+
+    def open(self, run: RunName) -> Recording:
+        """A name in this store, or the path of a run's folder, a log or a pack."""
+        if isinstance(run, Recording):
+            return run
+        if isinstance(run, str) and run in self:
+            return self._recording(run)
+        path = Path(os.path.abspath(Path(run).expanduser()))  # noqa: PTH100 (resolve follows links)
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an over-long name)
+            path /= EVENTS
+        if not os.path.isfile(path):  # noqa: PTH113
+            raise unknown("run", str(run), self.names())
+        with path.open("rb") as file:
+            if file.read(len(MAGIC)) == MAGIC:
+                return Unpacked(path)
+        if path.name == EVENTS:
+            return Recording(path, path.parent.name, path.parent)
+        return Recording(path, path.stem, None)
+
+    def free_name(self, stem: str) -> str:
+        names = (f"{stem}-{number}" for number in count(1))
+        return next(name for name in names if not (self.path / name).exists())
+
+    def check_free(self, name: str) -> None:
+        if not is_name(name):
+            raise BadInput(
+                f"{name!r} cannot name a run. Start with a letter or digit, go on with those, "
+                f"spaces or . , = + @ _ -, and stay within {_MAX_NAME_BYTES} bytes."
+            )
+        if (self.path / name).exists():
+            raise BadInput(
+                f"The name {name!r} is in use in {self.path}, and a run is never overwritten. "
+                "Choose another with --name."
+            )
+
+    def create(self, name: str, fill: Callable[[Path], object]) -> Recording:
+        """Make a run's folder whole or not at all. `fill` writes its first files."""
+        self.check_free(name)
+        with self._draft() as draft:
+            fill(draft)
+            try:
+                draft.rename(self.path / name)
+            except OSError:
+                self.check_free(name)  # another process took the name meanwhile
+                raise
+        return self._recording(name)
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        draft = self.path / f".draft-{secrets.token_hex(8)}"
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+        except OSError as error:
+            raise BadInput(
+                f"The store {self.path} cannot be written: {error.strerror}. "
+                "Make room, or choose another with --store."
+            ) from None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _recording(self, name: str) -> Recording:
+        return Recording(self.path / name / EVENTS, name, self.path / name)
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _MAX_NAME_BYTES
+
+
+def check_output(out: Path, *runs: Recording) -> None:
+    """Refuse a place for output that does not exist, or that would destroy a log."""
+    if out.is_dir() or not out.parent.is_dir():
+        raise BadInput(f"{out} cannot be written. Give a file's name in a folder that exists.")
+    if out.exists() and (out.name == EVENTS or any(out.samefile(run.path) for run in runs)):
+        raise BadInput(f"{out} is a run's log, and is never overwritten. Choose another file.")
