@@ -1,0 +1,1 @@
+"""The built-in scenarios. They use only what `simledger` exports."""

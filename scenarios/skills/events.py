@@ -1,0 +1,68 @@
+"""What the scenario logs, besides calls, transfers and the gate's own events."""
+
+from simledger import AgentBorn, BidPlaced, EditProposed, Event, PairEvaluated
+
+MILLIONTHS = 1_000_000  # money is whole millionths of a market's unit
+
+
+class Skill(Event):
+    condition: str
+    strategy: str
+
+
+class Founded(AgentBorn):
+    skills: tuple[Skill, ...] = ()
+
+
+class Bid(BidPlaced):
+    """`asked` is the model's number and `action` that number clipped. No number: it abstains."""
+
+    generation: int
+    private: float
+    asked: float | None
+    action: float
+    abstained: bool
+
+
+class EpisodePlayed(Event, tag="episode.played"):
+    generation: int
+    payoffs: tuple[float, ...]
+
+
+class NoteWritten(Event, tag="note.written"):
+    generation: int
+    note: str
+
+
+class StepSkipped(Event, tag="step.skipped"):
+    """The memory writer or the editor gave no usable reply."""
+
+    generation: int
+    role: str
+
+
+class SkillEdit(EditProposed):
+    generation: int = 0
+    skills: tuple[Skill, ...] = ()
+
+
+class Pair(PairEvaluated):
+    """A snapshot is the generation after which that population was archived."""
+
+    generation: int = 0
+    snapshot: int = 0
+    seed: int = 0
+    incumbent_snapshot: int = 0
+    incumbent_seed: int = 0
+
+
+class PopulationArchived(Event, tag="population.archived"):
+    generation: int
+
+
+class PolicyMeasured(Event, tag="policy.measured"):
+    generation: int
+    types: tuple[float, ...]
+    actions: tuple[float, ...]
+    equilibrium: tuple[float, ...]
+    distance: float

@@ -1,0 +1,5 @@
+"""The scenario's figures."""
+
+from typing import Any
+
+ALL: dict[str, Any] = {}

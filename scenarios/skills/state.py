@@ -1,0 +1,123 @@
+"""All of the scenario's state, as folds of its events."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from simledger import EditAdopted, Projection, Record, on, portable
+from simledger.scenarios.skills.editing import spelt_out
+from simledger.scenarios.skills.events import (
+    Bid,
+    Founded,
+    NoteWritten,
+    Pair,
+    PolicyMeasured,
+    PopulationArchived,
+    Skill,
+    SkillEdit,
+)
+
+
+@dataclass(frozen=True)
+class Library:
+    skills: tuple[Skill, ...]
+    seq: int  # the event that made it
+
+
+class Libraries(Projection, name="libraries"):
+    """Each agent's skills and notes, and every past population."""
+
+    columns = {"agent": "str", "library": "str"}
+
+    def __init__(self) -> None:
+        self.incumbents: dict[str, Library] = {}
+        self.notes: defaultdict[str, list[Record[NoteWritten]]] = defaultdict(list)
+        self.archive: list[dict[str, Library]] = []
+        self._proposed: dict[str, tuple[Skill, ...]] = {}
+
+    @on(Founded)
+    def founded(self, record: Record[Founded]) -> None:
+        self.incumbents[record.data.agent] = Library(record.data.skills, record.seq)
+
+    @on(NoteWritten)
+    def noted(self, record: Record[NoteWritten]) -> None:
+        self.notes[str(record.actor)].append(record)
+
+    @on(SkillEdit)
+    def proposed(self, record: Record[SkillEdit]) -> None:
+        self._proposed[record.data.edit] = record.data.skills
+
+    @on(EditAdopted)
+    def adopted(self, record: Record[EditAdopted]) -> None:
+        self.incumbents[str(record.actor)] = Library(self._proposed[record.data.edit], record.seq)
+
+    @on(PopulationArchived)
+    def archived(self, record: Record[PopulationArchived]) -> None:
+        self.archive.append(dict(self.incumbents))
+        self._proposed.clear()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            agent: {
+                "library": spelt_out(library.skills),
+                "since": library.seq,
+                "last_note": self.notes[agent][-1].data.note if self.notes[agent] else None,
+            }
+            for agent, library in self.incumbents.items()
+        }
+
+    def history(self, record: Record[Any]) -> Iterable[tuple[Any, ...]]:
+        if record.type in (Founded.tag, EditAdopted.tag):
+            yield record.actor, spelt_out(self.incumbents[str(record.actor)].skills)
+
+
+class Progress(Projection, name="progress"):
+    """What the results are made from."""
+
+    def __init__(self) -> None:
+        self.policies: dict[str, PolicyMeasured] = {}
+        self.adoptions = 0
+        self.abstentions = 0
+        self._distances: defaultdict[int, list[float]] = defaultdict(list)
+        self._payoffs: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._paired_variance = self._unpaired_variance = 0.0
+
+    @on(PolicyMeasured)
+    def measured(self, record: Record[PolicyMeasured]) -> None:
+        self.policies[str(record.actor)] = record.data
+        self._distances[record.data.generation].append(record.data.distance)
+
+    @on(EditAdopted)
+    def adopted(self, record: Record[EditAdopted]) -> None:
+        self.adoptions += 1
+
+    @on(Bid)
+    def bid(self, record: Record[Bid]) -> None:
+        self.abstentions += record.data.abstained
+
+    @on(Pair)
+    def evaluated(self, record: Record[Pair]) -> None:
+        self._payoffs[record.data.edit].append((record.data.candidate, record.data.incumbent))
+
+    @on(PopulationArchived)
+    def archived(self, record: Record[PopulationArchived]) -> None:
+        for pairs in self._payoffs.values():
+            self._paired_variance += portable.variance([new - old for new, old in pairs])
+            sides = zip(*pairs, strict=True)
+            self._unpaired_variance += portable.total(map(portable.variance, sides))
+        self._payoffs.clear()
+
+    @property
+    def distances(self) -> list[float]:
+        """The mean distance from equilibrium at the start, and after each generation."""
+        return [portable.mean(each) for each in self._distances.values()]
+
+    @property
+    def variance_ratio(self) -> float | None:
+        """The variance of a pair's difference, over what it would be with independent sides."""
+        return self._paired_variance / self._unpaired_variance if self._unpaired_variance else None
+
+    def state(self) -> dict[str, Any]:
+        counts = {"adoptions": self.adoptions, "abstentions": self.abstentions}
+        return {"distances": self.distances, "variance_ratio": self.variance_ratio, **counts}

@@ -1,0 +1,73 @@
+"""An OpenAI-compatible server on loopback, whose every answer a test decides."""
+
+import json
+import socket
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
+DROP = object()  # close the connection with no answer
+
+
+@dataclass
+class Response:
+    body: object
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+def completion(content, finish_reason="stop", usage=USAGE, **message):
+    choice = {"message": {"role": "assistant", "content": content, **message}}
+    return Response({"choices": [choice | {"finish_reason": finish_reason}], "usage": usage})
+
+
+def error(status, message, headers=None, **fields):
+    return Response({"error": {"message": message, **fields}}, status, headers or {})
+
+
+class FakeServer(ThreadingHTTPServer):
+    """`answer` maps a request's JSON to a reply's text, a `Response` or `DROP`."""
+
+    request_queue_size = 256
+
+    def __init__(self, answer):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer = answer
+        self.requests = []
+        self.seen_headers = []
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Tests kill their clients, so a broken pipe is expected."""
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        self.server.seen_headers.append({"path": self.path, **self.headers})
+        response = self.server.answer(request)
+        if response is DROP:
+            self.close_connection = True
+            return
+        if isinstance(response, str):
+            response = completion(response)
+        body = response.body if isinstance(response.body, str) else json.dumps(response.body)
+        self.send_response(response.status)
+        headers = {"Content-Type": "application/json", "Content-Length": len(body.encode())}
+        for name, value in (headers | response.headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
