@@ -1,0 +1,74 @@
+"""Every word that the models read, and the form of their replies."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, create_model
+
+from simledger.scenarios.signalling.config import Settings
+from simledger.scenarios.signalling.events import (
+    CANDIDATES,
+    OBJECTS,
+    SENDER,
+    MemoryChanged,
+    RoundPlayed,
+)
+
+RATIONALE_WORDS = 20
+
+
+def briefing(agent: str, settings: Settings, instructions: str) -> str:
+    game = (
+        f"You are the {agent} in a signalling game. The objects are {', '.join(OBJECTS)}. In each "
+        f"round the sender sees {CANDIDATES} candidates and a target among them, and sends one "
+        "message. The receiver sees the same candidates in another order, reads the message and "
+        "picks one. Both then learn the target and whether the pick was right.\n\n"
+        f"A message has length {settings.length} and uses the letters "
+        f"{', '.join(settings.letters)}. No message has a meaning until you two give it one."
+    )
+    task = (
+        "Keep to one message for each object, and give different objects different messages. "
+        'Reply as JSON, with your message in "tokens", one letter an item,'
+        if agent == SENDER
+        else "Work out from past rounds which object each message stands for. "
+        'Reply as JSON, with the number of your pick in "choice",'
+    )
+    rationale = f'and at most {RATIONALE_WORDS} words in "rationale", which no agent reads.'
+    return "\n\n".join(filter(None, (game, f"{task} {rationale}", instructions)))
+
+
+def recollection(entries: Sequence[MemoryChanged], window: Sequence[RoundPlayed]) -> str:
+    memory = "\n".join(f"{change.entry}: {change.text}" for change in entries)
+    rounds = "\n".join(
+        f"{each.message or '(no message)'}, {each.target}, {'success' if each.success else 'miss'}"
+        for each in window
+    )
+    recent = f"Last rounds, oldest first (message, target, outcome):\n{rounds or '(none)'}"
+    return f"Your memory:\n{memory}\n\n{recent}" if memory else recent
+
+
+def question(number: int, candidates: Sequence[str], clue: str) -> str:
+    listed = "\n".join(f"{n}. {name}" for n, name in enumerate(candidates, 1))
+    return f"This is round {number}. The candidates:\n{listed}\n{clue}"
+
+
+@cache
+def reply_schema(
+    agent: str, letters: str, length: int, memory: type[BaseModel] | None
+) -> type[BaseModel]:
+    letter: Any = Literal[tuple(letters)]
+    move: dict[str, Any] = (
+        {"tokens": (list[letter], Field(min_length=length, max_length=length))}
+        if agent == SENDER
+        else {"choice": (int, Field(ge=1, le=CANDIDATES))}
+    )
+    # The bound only guides the model: a long rationale is cut, and does not cost the round.
+    move["rationale"] = (str, Field(json_schema_extra={"maxLength": 10 * RATIONALE_WORDS}))
+    name = f"{agent.title()}Reply"
+    own = create_model(name, **move)
+    if memory is None:
+        return own
+    if clash := sorted(move.keys() & memory.model_fields.keys()):
+        raise TypeError(f"The game uses the field {clash[0]!r}. Rename it in {memory.__name__}.")
+    return create_model(name, __base__=(memory, own))  # the move comes first, as in the paper
