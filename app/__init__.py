@@ -32,6 +32,13 @@ from simledger.events.errors import (
     Stopped,
 )
 from simledger.events.event import Event, Record
+from simledger.events.learning import (
+    AgentReflected,
+    LatentsCleared,
+    LearningStarted,
+    Reward,
+    RewardsPaid,
+)
 from simledger.events.shared import (
     AdviceAdopted,
     AgentBorn,
@@ -45,8 +52,11 @@ from simledger.events.shared import (
     PairEvaluated,
 )
 from simledger.projections import portable
+from simledger.projections.latents import Latents
 from simledger.projections.lineage import Lineage
 from simledger.projections.projection import Projection, on
+from simledger.projections.q_tables import QTables
+from simledger.projections.trust import Trust
 from simledger.projections.usage import Usage
 from simledger.projections.wealth import Wealth
 from simledger.replay.differences import text_diff
@@ -57,6 +67,7 @@ __all__ = [
     "AdviceAdopted",
     "AgentBorn",
     "AgentDied",
+    "AgentReflected",
     "BadInput",
     "BidPlaced",
     "Candidate",
@@ -74,16 +85,22 @@ __all__ = [
     "Gate",
     "GateDecided",
     "InputFile",
+    "Latents",
+    "LatentsCleared",
+    "LearningStarted",
     "Lineage",
     "LlmCalled",
     "MoneyTransferred",
     "PairEvaluated",
     "Projection",
+    "QTables",
     "Record",
     "Recording",
     "Reply",
     "Request",
     "Result",
+    "Reward",
+    "RewardsPaid",
     "Run",
     "Scenario",
     "ScenarioFailed",
@@ -92,6 +109,7 @@ __all__ = [
     "Stopped",
     "Stream",
     "TextEmbedded",
+    "Trust",
     "UnusableReply",
     "Usage",
     "Verdict",

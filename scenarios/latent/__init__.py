@@ -1,0 +1,39 @@
+"""Five advisers with evolving latent strategies (arXiv 2512.20629). See `docs/latent.md`."""
+
+from typing import Any
+
+from simledger import Demo, Run, scenario
+from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
+from simledger.scenarios.latent.config import Config
+from simledger.scenarios.latent.episodes import play_episode, set_up
+from simledger.scenarios.latent.measures import Measures
+from simledger.scenarios.latent.memory import Memory
+from simledger.scenarios.latent.rules import rules
+from simledger.scenarios.latent.styles import Styles
+from simledger.scenarios.latent.world import World
+
+__all__ = ["latent"]
+
+_DEMO = Demo(
+    config={"episodes": 3},
+    query="""
+        SELECT agent, arg_max(trust, seq) AS trust FROM trust_history
+        GROUP BY agent ORDER BY trust DESC, agent
+    """,
+    subject="SELECT seq FROM advice_adopted WHERE len(advisers) BETWEEN 1 AND 4 ORDER BY seq DESC",
+)
+
+
+@scenario(
+    version=1,
+    rules=rules,
+    roles=(*ADVISERS, CONTROLLER),
+    projections=(World, Styles, Memory),
+    demo=_DEMO,
+)
+async def latent(run: Run, config: Config) -> dict[str, Any]:
+    """Five advisers compete to steer one body, and their reflections reshape how they argue."""
+    set_up(run, config)
+    for episode in range(1, config.episodes + 1):
+        await play_episode(run, config, episode)
+    return run.view(Measures).results()

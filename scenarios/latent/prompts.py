@@ -1,0 +1,159 @@
+"""What the advisers and the controller are asked, and the form of their answers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator
+
+from simledger import Record, Reward
+from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
+from simledger.scenarios.latent.events import AdviceGiven, Recollection
+from simledger.scenarios.latent.grid import (
+    BODY,
+    FOOD,
+    GOAL,
+    LEGEND,
+    SOCIAL,
+    TILES,
+    TRAP,
+    Direction,
+    label,
+)
+from simledger.scenarios.latent.styles import TRAITS
+from simledger.scenarios.latent.world import World
+
+Messages = list[dict[str, Any]]
+
+_ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+_GAME = (
+    "A body walks on a grid. A cell is (x,y): x grows to the right, and y grows downwards. "
+    "The goal or a trap ends the episode."
+)
+_ENDINGS = {"goal": "reached the goal", "trap": "fell into a trap", "timeout": "ran out of steps"}
+
+
+class Advice(BaseModel):
+    direction: Annotated[Direction, _ANY_CASE]
+    argument: str
+
+
+class Choice(BaseModel):
+    direction: Annotated[Direction, _ANY_CASE]
+    followed: Annotated[
+        Literal["emotion", "rational", "habit", "risk", "social", "nobody"] | None, _ANY_CASE
+    ] = None
+    reason: str
+
+
+def scene(world: World) -> str:
+    """The map in words. The body comes first, since an embedder may cut a long text short."""
+    places = (
+        f"{TILES[tile].capitalize()}: {' '.join(map(label, world.grid.cells(tile))) or 'none'}."
+        for tile in (GOAL, FOOD, TRAP, SOCIAL)
+    )
+    return " ".join((f"Body: {label(world.cell)}.", *places))
+
+
+def for_advice(
+    adviser: str,
+    world: World,
+    stamina: int,
+    hints: Sequence[Direction],
+    words: Sequence[str],
+    picture: str | None,
+) -> Messages:
+    own = {"emotion": f"Mood: {world.mood / 100:.2f}.", "social": f"Career: {world.career:.1f}."}
+    lines = [
+        _moment(world),
+        f"This step walks up to {stamina} cells. Last direction: {world.last_direction or 'none'}.",
+        own.get(adviser, ""),
+        f"Tiles: {LEGEND}.",
+        "" if picture else _text_map(world),
+        f"Your experience here favours: {', '.join(hints)}. You may ignore it." if hints else "",
+        _style(words),
+        "Propose a direction (up, down, left or right), and persuade the controller in a sentence "
+        'or two. Reply in JSON: {"direction": ..., "argument": ...}',
+    ]
+    text = "\n".join(filter(None, lines))
+    if picture is None:
+        return _chat(adviser, text)
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}
+    return _chat(adviser, [{"type": "text", "text": text}, image])
+
+
+def for_choice(
+    world: World,
+    proposals: Iterable[Record[AdviceGiven]],
+    trust: Mapping[str, float],
+    recalled: Iterable[Recollection],
+) -> Messages:
+    lines = [_moment(world)]
+    for past in recalled:
+        lines.append(
+            f"You recall episode {past.episode} (similarity {past.similarity:.2f}), "
+            f"which {_ENDINGS[past.outcome]}: {past.route}"
+        )
+    for proposal in proposals:
+        advice, who = proposal.data, f"- {proposal.actor} (trust {trust[str(proposal.actor)]:.3f})"
+        argument = " ".join(advice.argument.split())  # on one line, it cannot pose as another's
+        said = f"proposes {advice.direction}: {argument}" if advice.direction else "abstains."
+        lines.append(f"{who} {said}")
+    lines.append(
+        "Choose a direction (up, down, left or right). Name the adviser whom you followed, or "
+        'nobody. Reply in JSON: {"direction": ..., "followed": ..., "reason": ...}'
+    )
+    return _chat(CONTROLLER, "\n".join(lines))
+
+
+def for_reflection(
+    world: World, advice: Record[AdviceGiven], reward: Reward, words: Sequence[str]
+) -> Messages:
+    proposed, argument = advice.data.direction, " ".join(advice.data.argument.split())
+    heard = "adopted" if proposed == world.last_direction else "passed over"
+    lines = [
+        f"You proposed {proposed}, and were {heard}: {argument}" if proposed else "You abstained.",
+        _what_happened(world),
+        f"Your reward: {reward.private:+.2f} private, {reward.shared:+.2f} shared.",
+        _style(words),
+        "Reflect in a sentence or two on how to advise and persuade from now on.",
+    ]
+    return _chat(reward.agent, "\n".join(lines))
+
+
+def for_review(world: World, adopted: Sequence[str]) -> Messages:
+    lines = [
+        f"The direction taken was the advice of {', '.join(adopted) or 'nobody'}.",
+        _what_happened(world),
+        "Reflect in a sentence or two on whom to listen to from now on.",
+    ]
+    return _chat(CONTROLLER, "\n".join(lines))
+
+
+def _chat(role: str, content: Any) -> Messages:
+    # Nobody is told that mood sets stamina: the paper asks whether the controller finds that out.
+    who = (
+        "You are the controller. You weigh five advisers' proposals, and steer to the goal."
+        if role == CONTROLLER
+        else f"You are the {role} adviser, one of five who advise a controller. {ADVISERS[role]}"
+    )
+    return [{"role": "system", "content": f"{_GAME} {who}"}, {"role": "user", "content": content}]
+
+
+def _moment(world: World) -> str:
+    step = len(world.moves) + 1
+    return f"Episode {world.episode}, step {step}. The body is at {label(world.cell)}."
+
+
+def _text_map(world: World) -> str:
+    return "\n".join((*map(" ".join, world.grid.marked(BODY, world.cell).rows), scene(world)))
+
+
+def _style(words: Sequence[str]) -> str:
+    return f"Your style: {', '.join(map(' '.join, zip(TRAITS, words, strict=True)))}."
+
+
+def _what_happened(world: World) -> str:
+    move = world.moves[-1]
+    start, end = label(move.path[0]), label(move.path[-1])
+    went = f"went {move.direction} from {start} to {end}" if move.direction else f"stayed at {end}"
+    return f"The body {went}{f' and {_ENDINGS[world.ending]}' if world.ending else ''}."
