@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
+from simledger.definition import Scenario
 from simledger.engine.access import Access, AccessOptions
 from simledger.engine.models.endpoint import Endpoint
 from simledger.engine.models.roster import Embedder, Models, by_role
@@ -58,9 +60,8 @@ def record(
         address = Endpoint.of(access).address
     elif access.base_url:
         raise BadInput("A base URL is given, but no model to ask there. Name one with --model.")
-    return start.start(
-        runs, name, job, roster, access, Notes(source=found.source, endpoint=address)
-    )
+    notes = Notes(source=found.source, endpoint=address)
+    return _with_projections(start.start(runs, name, job, roster, access, notes), found)
 
 
 def resume(
@@ -78,7 +79,8 @@ def resume(
     stopped = load(run, store=store)
     found, access = scenario_of(stopped, scenario), Access(**options)
     models = by_role(model)
-    return start.resume(stopped, found, found.source, models, embedder, access, switch_endpoint)
+    ended = start.resume(stopped, found, found.source, models, embedder, access, switch_endpoint)
+    return _with_projections(ended, found)
 
 
 def fork(
@@ -103,14 +105,15 @@ def fork(
     runs.check_free(name)
     found = scenario_of(parent, scenario)
     changes = Changes(config or {}, by_role(model), embedder, at, reply, flip, switch_endpoint)
-    return Fork(parent, found, found.source, changes, Access(**options)).record(runs, name)
+    planned = Fork(parent, found, found.source, changes, Access(**options))
+    return _with_projections(planned.record(runs, name), found)
 
 
 def load(run: RunName, *, store: StorePath = None) -> Recording:
     """Open a name in the store, or the path of a run's folder, a log or a pack."""
     opened = Store(store).open(run)
     len(opened)  # checks the chain
-    return opened
+    return opened if opened is run else _with_projections(opened, None)
 
 
 def replay(
@@ -253,6 +256,12 @@ def database(
         return projections_of(scenario_at_hand(run, own)[0]).values()
 
     return database_of(chosen, projections)
+
+
+def _with_projections(run: Recording, scenario: Scenario | None) -> Recording:
+    bare = copy(run)  # so that `run` does not refer to itself, and a pack's scratch goes with it
+    run.projections = lambda: projections_of(scenario_at_hand(bare, scenario)[0]).values()
+    return run
 
 
 def _store_beside(run: RunName, store: StorePath) -> Store:

@@ -26,6 +26,14 @@ class Meter:
         self.unpriced += usd is None
 
 
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unpriced"
+    return (
+        f"${usd:.2f}" if usd == 0 or usd >= 1 else f"${usd:.4f}" if usd >= 1e-3 else f"${usd:.6f}"
+    )
+
+
 class AccessOptions(TypedDict, total=False):
     """The keywords that `record`, `resume` and `fork` share. See `Access`."""
 

@@ -50,7 +50,7 @@ class InputFile:
             return value
         if isinstance(value, str) and (known := context.get("files", {}).get(value)):
             return cls(known.sha256, known.text)
-        if context.get("from_log"):  # a log never chooses a file to read
+        if isinstance(value, str) and "may_read" in context and not context["may_read"](value):
             raise ValueError("the log does not hold this file")
         if not isinstance(value, str | os.PathLike):
             raise ValueError("give the path of a file")

@@ -4,18 +4,20 @@ A fork starts with its parent's answers there, so it can resume with the parent 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
 
+from simledger.engine.budget import Budget
 from simledger.events.core import CORE_TYPES, Answer
 from simledger.events.encoding import encode
 
 JOURNAL = "journal.jsonl"
 RECEIPTS = "receipts.jsonl"
+CHARGED = "charged.json"
 
 Step = Literal["sent", "failed", "arrived", "inherited"]
 
@@ -87,21 +89,38 @@ class Journal:
                 self.sync()
             self._file.close()
 
+    def charged(self) -> tuple[int, float]:
+        """The calls to servers and the dollars that count against a budget, ended or not."""
+        if not self._path.exists():
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                kept = self._path.with_name(CHARGED).read_bytes()
+                return msgspec.json.decode(kept, type=tuple[int, float])
+        budget = Budget()
+        budget.restore(self.entries())
+        return budget.calls, float(budget.usd)
+
     def retire(self) -> None:
-        """Once the log has every reply, keep only the receipts."""
-        if self._path.exists():
-            draft = self._path.with_name(RECEIPTS + ".draft")
-            with draft.open("wb") as file:
-                file.writelines(encode(e.receipt) + b"\n" for e in self.entries() if e.receipt)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path.with_name(RECEIPTS))
-            self._path.unlink()
+        """Once the log has every reply, keep only the bills."""
+        if any(entry.step == "sent" for entry in self.entries()):
+            receipts = (encode(entry.receipt) + b"\n" for entry in self.entries() if entry.receipt)
+            write_whole(self._path.with_name(RECEIPTS), receipts)
+            write_whole(self._path.with_name(CHARGED), [encode(self.charged())])
+        self._path.unlink(missing_ok=True)
 
     def _write(self) -> None:
         self._file = self._file or self._path.open("ab", buffering=0)
         while self._unwritten:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
+
+
+def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
+    """After a crash the file is the old one or the new one, never a part."""
+    draft = path.with_name(f"{path.name}.draft")
+    with draft.open("wb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def read_receipts(folder: Path) -> list[Receipt]:

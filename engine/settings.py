@@ -1,7 +1,7 @@
 """From what a user typed to the configuration that the log holds, and back."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -33,11 +33,23 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settle(
-    model: "type[BaseModel]", given: Mapping[str, Any], files: Iterable[InputRead] = ()
+    model: "type[BaseModel]",
+    given: Mapping[str, Any],
+    inherited: Mapping[str, Any] | None = None,
+    files: Iterable[InputRead] = (),
 ) -> tuple[dict[str, Any], tuple[InputRead, ...]]:
-    """Check a user's settings. Returns the whole configuration to log, and the files it names."""
-    _refuse_unknown(model, given, "")
-    logged, read = to_log(_validate(model, dict(given), files, from_log=False))
+    """Check a user's settings. Returns the whole configuration to log, and the files it names.
+
+    A fork's `inherited` settings and `files` come from a log, which may name no file to read.
+    """
+    settings = merged(inherited or {}, given)
+    _refuse_unknown(model, settings, "")
+    typed = "\n".join(map(str, _leaves(given)))
+
+    def may_read(path: str) -> bool:
+        return not inherited or path in _leaves(given) or json.dumps(path) in typed
+
+    logged, read = to_log(_validate(model, settings, files, may_read))
     if to_log(from_log(model, logged, read))[0] != logged:
         raise BadInput(
             f"{model.__name__} changes its values each time that it checks them, so a run could "
@@ -49,7 +61,7 @@ def settle(
 def from_log(
     model: "type[BaseModel]", logged: Mapping[str, Any], files: Iterable[InputRead]
 ) -> "BaseModel":
-    return _validate(model, dict(logged), files, from_log=True)
+    return _validate(model, dict(logged), files, lambda path: False)
 
 
 def to_log(config: "BaseModel") -> tuple[dict[str, Any], tuple[InputRead, ...]]:
@@ -62,19 +74,30 @@ def to_log(config: "BaseModel") -> tuple[dict[str, Any], tuple[InputRead, ...]]:
     return logged, tuple(InputRead(file.sha256, file.text) for file in files.values())
 
 
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
 def _validate(
-    model: "type[BaseModel]", given: dict[str, Any], files: Iterable[InputRead], *, from_log: bool
+    model: "type[BaseModel]",
+    given: dict[str, Any],
+    files: Iterable[InputRead],
+    may_read: Callable[[str], bool],
 ) -> "BaseModel":
     from pydantic import ValidationError
 
-    context = {"files": {DIGEST_PREFIX + f.sha256: f for f in files}, "from_log": from_log}
+    context = {"files": {DIGEST_PREFIX + f.sha256: f for f in files}, "may_read": may_read}
     while True:
         try:
             return model.model_validate(given, strict=False, context=context, by_name=True)
         except ValidationError as error:
             problems = error.errors(include_url=False)
         # The command line gives only strings. One that does not fit may be JSON: a list, or null.
-        if from_log or not any(_reread_as_json(given, problem["loc"]) for problem in problems):
+        if not any(_reread_as_json(given, problem["loc"]) for problem in problems):
             raise BadInput("\n".join(map(_in_words, problems[:10])))
 
 

@@ -34,6 +34,10 @@ class Stopped(SimledgerError):
     exit_code = 3
 
 
+class OverBudget(Stopped):
+    """One more call could pass the run's limit on calls or dollars."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     """The error for a name that does not exist, with the nearest one that does."""
     names = sorted(known)

@@ -15,9 +15,7 @@ class OfferMade(Event, tag="offer.made"):
     amount: int
 
 
-@scenario(
-    rules=lambda request: '{"amount": 5}'
-)  # answers `--model rules`; a bare @scenario works too
+@scenario(rules=lambda request: '{"amount": 5}')  # what answers when no model is named
 async def auction(run: Run, config: Config) -> None:
     async def offer(name: str):
         prompt = f"The lot is worth {run.random(name).randint(1, 100)} to you. Bid."

@@ -1,6 +1,6 @@
 """A fork runs again from the start with one thing changed, and pays only for new requests."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +15,7 @@ from simledger.engine.models.endpoint import Endpoint
 from simledger.engine.models.roster import DEFAULT_ROLE, Embedder, Model, Roster, is_served, name_of
 from simledger.engine.program import Program
 from simledger.engine.tape import Mismatch, Tape
-from simledger.events.core import ANSWER_TYPES, Answer, EffectRan, LlmCalled, Origin
+from simledger.events.core import ANSWER_TYPES, Answer, EffectRan, InputRead, LlmCalled, Origin
 from simledger.events.encoding import clean_text
 from simledger.events.errors import BadInput
 from simledger.replay.decisions import decision_behind
@@ -76,8 +76,8 @@ class Fork:
     def _plan(self, program: Program) -> Job:
         before, changes = self._parent.started, self._changes
         kept = {k: v for k, v in before.config.items() if k in program.config_type.model_fields}
-        given = settings.merged(kept, changes.config)
-        config, files = settings.settle(program.config_type, given, files_of(self._parent))
+        files: Sequence[InputRead] = files_of(self._parent)
+        config, files = settings.settle(program.config_type, changes.config, kept, files)
         changed = {name: value for name, value in config.items() if value != kept.get(name)}
         reply = changes.reply and (changes.reply[0], clean_text(changes.reply[1]))
         # An ancestor's reversal still holds, unless it lies in the history that this fork remakes.

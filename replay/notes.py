@@ -3,11 +3,12 @@
 A stranger may have written it. It is compared with what the user gives, and never obeyed.
 """
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+
+from simledger.engine.journal import write_whole
 
 NOTES = "run.json"
 
@@ -35,9 +36,4 @@ class Notes(msgspec.Struct, frozen=True):
         return None
 
     def write(self, folder: Path) -> None:
-        draft = folder / f"{NOTES}.draft"
-        with draft.open("wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / NOTES)
+        write_whole(folder / NOTES, [msgspec.json.format(msgspec.json.encode(self)), b"\n"])

@@ -1,18 +1,20 @@
 """A stored run: its log, and what lies beside it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from simledger.engine.access import Meter
-from simledger.engine.journal import Receipt, read_receipts
+from simledger.engine.journal import Journal, Receipt, read_receipts
 from simledger.engine.models.roster import DEFAULT_ROLE, is_served
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput
 from simledger.events.log import Log
+from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection, project
 from simledger.replay.notes import Notes
 
@@ -31,6 +33,8 @@ class Recording(Log):
         """A pack or a lone log has no folder."""
         super().__init__(path, name, cached=folder is not None)
         self.folder = folder
+        # Whose histories `sql` offers. The layer that can load a scenario adds that one's own.
+        self.projections: Callable[[], Iterable[type[Projection]]] = lambda: BUILT_IN
 
     def __repr__(self) -> str:
         return (
@@ -47,7 +51,7 @@ class Recording(Log):
         """Query this run alone. Use `?` for each parameter."""
         from simledger.replay.tables import database_of
 
-        with database_of([self]) as database:
+        with database_of([self], lambda run: run.projections()) as database:
             return list(database.query(query, parameters))
 
     @cached_property
@@ -56,6 +60,14 @@ class Recording(Log):
 
     def receipts(self) -> list[Receipt]:
         return read_receipts(self.folder) if self.folder else []
+
+    @property
+    def charged(self) -> tuple[int, float]:
+        """The calls and dollars that count against its limits. A lost call counts at its most."""
+        calls, usd = Journal(self.folder).charged() if self.folder else (0, 0.0)
+        if not all(map(is_served, self.started.models.values())):
+            calls += sum(not is_served(call.data.model) for call in self.events(LlmCalled))
+        return calls, usd
 
     @property
     def uses_a_server(self) -> bool:
@@ -127,8 +139,8 @@ class Recording(Log):
 
     def reread(self, *, cached: bool = True) -> "Recording":
         """The same run as it stands now."""
-        fresh = type(self).__new__(type(self))
-        stale: Sequence[str] = ("index", "started", "notes")
-        vars(fresh).update({key: value for key, value in vars(self).items() if key not in stale})
+        fresh = copy(self)
+        for remembered in ("index", "started", "notes"):
+            vars(fresh).pop(remembered, None)
         fresh._cached = cached and self.folder is not None
         return fresh

@@ -50,7 +50,7 @@ class Sitting:
         except OSError as failure:
             raise self._stopped(f"It cannot be written: {failure.strerror}. Make room.") from None
         except Stopped as stop:
-            raise self._stopped(str(stop)) from stop.__cause__
+            raise self._stopped(str(stop), type(stop)) from stop.__cause__
         if error:
             raise self._failed(error) from error
         ended = self._run.reread()
@@ -83,9 +83,9 @@ class Sitting:
         self._end = self._run.path.open("ab", buffering=2**16)
         return self._end
 
-    def _stopped(self, reason: str) -> Stopped:
+    def _stopped(self, reason: str, kind: type[Stopped] = Stopped) -> Stopped:
         name = self._run.name
-        return Stopped(
+        return kind(
             f"{name} stopped. {reason}\nEvery reply that arrived is kept. "
             f"Continue with `simledger resume {shlex.quote(name)}` and the same model flags."
         )

@@ -54,7 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        self.server.seen_headers.append({"path": self.path, **self.headers})
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.server.seen_headers.append({"path": self.path, **headers})
         response = self.server.answer(request)
         if response is DROP:
             self.close_connection = True

@@ -3,7 +3,8 @@
 from typing import Any
 
 from simledger.cli.options import Format
-from simledger.cli.terminal import cell, dollars, say, say_diff, say_fields, say_json, say_table
+from simledger.cli.terminal import cell, say, say_diff, say_fields, say_json, say_table
+from simledger.engine.access import dollars
 from simledger.engine.models.roster import RULES
 from simledger.replay.comparison import Comparison, Differences
 from simledger.replay.differences import flattened

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from simledger.engine.access import Meter
+from simledger.engine.access import Meter, dollars
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -95,14 +95,6 @@ def cell(value: Any) -> str:
     if isinstance(value, list | tuple) and all(type(item) in (int, float) for item in value):
         return f"[{', '.join(map(cell, value))}]"
     return json_text(value) if isinstance(value, bool | list | tuple | dict) else str(value)
-
-
-def dollars(usd: float | None) -> str:
-    if usd is None:
-        return "unpriced"
-    return (
-        f"${usd:.2f}" if usd == 0 or usd >= 1 else f"${usd:.4f}" if usd >= 1e-3 else f"${usd:.6f}"
-    )
 
 
 @contextmanager

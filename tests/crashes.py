@@ -1,0 +1,33 @@
+"""Ways to break a run halfway."""
+
+import errno
+import io
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+
+@contextmanager
+def failing_disk(nth):
+    """The nth write gets half its bytes out, and then finds the disk full. Buffers are tiny."""
+    disk, real_open = SimpleNamespace(writes=0, failed=False, full_for=None), Path.open
+
+    class File(io.FileIO):
+        def write(self, data):
+            if disk.full_for is self:
+                disk.full_for, disk.failed = None, True
+                raise OSError(errno.ENOSPC, "No space left on device")
+            disk.writes += 1
+            if disk.writes == nth:
+                disk.full_for = self
+                data = bytes(data)[: max(1, len(data) // 2)]
+            return super().write(data)
+
+    def open_file(path, mode="r", buffering=-1, *more, **options):
+        if mode not in ("wb", "ab"):
+            return real_open(path, mode, buffering, *more, **options)
+        return io.BufferedWriter(File(path, mode), 64) if buffering else File(path, mode)
+
+    with patch.object(Path, "open", open_file):
+        yield disk

@@ -1,0 +1,262 @@
+"""The log: its bytes, its chain, and what it refuses."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy
+import pytest
+import raw_logs
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+import simledger
+from simledger import Event, scenario
+
+LOG = Path("runs/a/events.jsonl")
+
+
+class Said(Event, tag="thing.said"):
+    value: Any
+
+
+class Counted(Event, tag="thing.counted"):
+    count: int = 0
+    share: float = 0.0
+    maybe: float | None = None
+    names: tuple[str, ...] = ()
+
+
+class Rigid(Event, tag="thing.rigid"):
+    count: int = 0
+    share: float = 0.0
+    names: tuple[str, ...] = ()
+
+
+def emitting(*events):
+    @scenario
+    async def emits(run):
+        return {"copies": [run.emit(event).data for event in events]}
+
+    return emits
+
+
+@pytest.fixture
+def recorded(cli, auction_file):
+    cli("run auction.py --name a --set rounds=2")
+    return LOG.read_bytes().splitlines(keepends=True)
+
+
+def test_anyone_can_check_the_chain(recorded):
+    previous = b""
+    for seq, line in enumerate(recorded):
+        event = json.loads(line)
+        assert list(event) == ["seq", "type", "actor", "causes", "data", "hash"]
+        assert event["seq"] == seq
+        previous = sha256(previous + line[: line.rindex(b',"hash":')]).hexdigest().encode()
+        assert event["hash"] == previous.decode()
+    assert simledger.load("a").head == previous.decode()
+
+
+def test_changing_dropping_or_swapping_any_line_names_the_place(cli, recorded):
+    for seq, line in enumerate(recorded):
+        before, after = recorded[:seq], recorded[seq + 1 :]
+        damaged = [[*before, line.replace(b'"causes":[', b'"causes": ['), *after]]
+        if after:
+            damaged += [[*before, *after], [*before, after[0], line, *after[1:]]]
+        for lines in damaged:
+            LOG.write_bytes(b"".join(lines))
+            assert f"at event {seq} " in cli("verify a", expect=1).err
+
+
+def test_a_cut_tail_fails_verify_and_replay(cli, recorded):
+    whole = b"".join(recorded)
+    for kept, last in (whole[:-1], -2), (whole[:-100], -2), (b"".join(recorded[:-3]), -4):
+        LOG.write_bytes(kept)
+        assert f"after event {len(recorded) + last}" in cli("verify a", expect=1).out
+        assert "no ending" in cli("replay a", expect=1).err
+
+
+@given(st.data())
+def test_no_changed_byte_goes_unnoticed(recorded, data):
+    content = bytearray(b"".join(recorded))
+    place = data.draw(st.integers(content.index(b"\n"), len(content) - 2))
+    content[place] ^= data.draw(st.integers(1, 255))
+    LOG.write_bytes(content)
+    with pytest.raises(simledger.DamagedLog):
+        simledger.verify("a")
+
+
+@pytest.mark.parametrize(
+    "command", ["sql 'FROM events'", "state a wealth", "why a 3", "show a", "replay a", "pack a"]
+)
+def test_damage_is_an_error_never_fewer_rows(cli, recorded, command):
+    LOG.write_bytes(b"".join([*recorded[:5], b"garbage\n", *recorded[6:]]))
+    assert "damaged at event 5" in cli(command, expect=1).err
+
+
+def test_a_rewritten_chain_is_caught_by_its_head(cli, recorded):
+    head = simledger.load("a").head
+    cli(f"verify a --head {head}")
+    raw_logs.forge(LOG, raw_logs.of_type(LOG, "money.transferred")[0]["seq"], amount=4)
+    cli("verify a")
+    assert "rewritten" in cli(f"verify a --head {head}", expect=1).out
+    assert "data.amount: 4" in cli("replay a", expect=1).err
+    cli("verify a --head ''", expect=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda events: events[5].update(causes=[5]), "does not come before"),
+        (lambda events: events[5].update(causes=[-1]), "does not come before"),
+        (lambda events: events[5].update(type="run.started"), "one run.started"),
+        (lambda events: events[5].update(type="run.finished"), "after the end"),
+        (lambda events: events[5].update(data=json.loads("[" * 150 + "]" * 150)), "nested past"),
+    ],
+)
+def test_a_well_chained_log_must_still_make_sense(cli, recorded, change, words):
+    events = raw_logs.read(LOG)
+    change(events)
+    raw_logs.write_chained(LOG, events)
+    assert words in cli("verify a", expect=1).err
+
+
+@pytest.mark.parametrize("change", [{"amount": -5}, {"amount": 2.5}, {"payee": ""}, {"payer": ""}])
+def test_verify_checks_money_from_the_log_alone(cli, recorded, auction_file, change):
+    auction_file.unlink()
+    seq = raw_logs.of_type(LOG, "money.transferred")[0]["seq"]
+    raw_logs.forge(LOG, seq, **change)
+    checks = {c["name"]: c for c in cli("verify a --format json", expect=1).json["checks"]}
+    assert f"event {seq}" in checks["money"]["detail"]
+    assert checks["scenario"]["status"] == "skipped"
+
+
+def test_a_newer_format_and_changed_line_ends_are_named(cli, recorded):
+    LOG.write_bytes(b"".join(recorded).replace(b"\n", b"\r\n"))
+    assert "CRLF" in cli("verify a", expect=1).err
+    raw_logs.forge(LOG, 0, format=2)
+    assert "Upgrade" in cli("verify a", expect=2).err
+
+
+json_values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(st.lists(json_values, max_size=4))
+def test_any_json_value_survives(values):
+    emits = emitting(*map(Said, values))
+    run = simledger.record(emits)
+    assert [e["data"]["value"] for e in raw_logs.of_type(run.path, "thing.said")] == values
+    assert [record.data.value for record in run.events(Said)] == values
+    simledger.replay(run, emits)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        *(kind(count=5.5) for kind in (Counted, Rigid)),
+        *(kind(count=True) for kind in (Counted, Rigid)),
+        *(kind(share=float("inf")) for kind in (Counted, Rigid)),
+        Counted(maybe=float("nan")),
+        Said({"deep": [float("nan")]}),
+        Said(object()),
+        Said(json.loads("[" * 120 + "]" * 120)),
+    ],
+)
+def test_what_json_would_garble_is_refused(event):
+    with pytest.raises(simledger.ScenarioFailed, match="Cannot log"):
+        simledger.record(emitting(event))
+
+
+def test_values_have_one_spelling():
+    class Offer(BaseModel):
+        tags: set[str]
+
+    class Wrapped(Event, tag="thing.wrapped"):
+        offer: Offer
+
+    letters = set("simledger")
+    events = [
+        Rigid(numpy.int64(3), 2, letters),
+        Counted(3, numpy.float32(2), names=letters),
+        Said({"b": letters, "a": "lone \ud800"}),
+        Wrapped(Offer(tags=letters)),
+    ]
+    log = simledger.record(emitting(*events)).path.read_text()
+    ordered = json.dumps(sorted(letters), separators=(",", ":"))
+    assert f'"data":{{"count":3,"share":2.0,"names":{ordered}}}' in log
+    assert f'"data":{{"count":3,"share":2.0,"maybe":null,"names":{ordered}}}' in log
+    assert f'"data":{{"value":{{"b":{ordered},"a":"lone \ufffd"}}}}' in log
+    assert f'"data":{{"offer":{{"tags":{ordered}}}}}' in log
+
+
+def test_an_event_needs_a_tag_of_its_own():
+    class Untagged(Event):
+        pass
+
+    class Forged(Event, tag="llm.called"):
+        pass
+
+    class Clashing(Event, tag="thing.said"):
+        other: int
+
+    for events, words in [
+        ([Untagged()], "tag="),
+        ([Forged()], "Only the engine"),
+        ([Said(1), Clashing(1)], "other fields"),
+    ]:
+        with pytest.raises(simledger.ScenarioFailed, match=words):
+            simledger.record(emitting(*events))
+
+
+def test_a_growing_chat_grows_the_log_linearly():
+    class Config(BaseModel):
+        turns: int
+
+    @scenario(rules=lambda request: f"Reply {len(request.messages)}. " * 20)
+    async def chat(run, config: Config):
+        messages = [{"role": "system", "content": "Talk. " * 200}]
+        for turn in range(config.turns):
+            messages.append({"role": "user", "content": f"Turn {turn}. " * 20})
+            reply = await run.chat(messages)
+            messages.append(reply.message)
+        return {"sent": messages[:-1], "last": reply.seq}
+
+    short, long = (simledger.record(chat, config={"turns": turns}) for turns in (20, 200))
+    assert long.path.stat().st_size < 11 * short.path.stat().st_size
+    assert long.conversation(long.results["last"]) == long.results["sent"]
+
+
+def test_each_message_image_and_vector_is_stored_once():
+    picture = "data:image/png;base64," + "QUJD" * 100
+
+    @scenario(rules=lambda request: "ok")
+    async def looking(run):
+        sent = {}
+        for name in ("ada", "bo"):
+            parts = [
+                {"type": "text", "text": name},
+                {"type": "image_url", "image_url": {"url": picture}},
+            ]
+            messages = [
+                {"role": "user", "content": parts},
+                {"role": "user", "content": "unique words"},
+            ]
+            sent[(await run.chat(messages)).seq] = messages
+            await run.embed("a thought")
+        return sent
+
+    run = simledger.record(looking)
+    log = run.path.read_text().rpartition('"type":"run.finished"')[0]
+    assert (log.count("QUJD" * 100), log.count("unique words"), log.count("a thought")) == (1, 1, 1)
+    assert {seq: run.conversation(int(seq)) for seq in run.results} == run.results
