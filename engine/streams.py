@@ -1,6 +1,5 @@
 """Seeded random streams that draw the same numbers on every machine."""
 
-import math
 from hashlib import sha256
 from random import Random
 
@@ -15,10 +14,13 @@ class Stream(Random):
     """`random.Random`, with normal and exponential draws that avoid the C library's `log`."""
 
     def gauss(self, mu: float = 0.0, sigma: float = 1.0) -> float:
-        while True:  # Marsaglia's polar method
-            x, y = self.uniform(-1, 1), self.uniform(-1, 1)
-            if 0 < (square := x * x + y * y) < 1:
-                return mu + sigma * x * math.sqrt(-2 * portable.log(square) / square)
+        """Leva's ratio of uniforms (1992). Its two bounds spare 99% of draws the slow `log`."""
+        while True:
+            u, v = 1 - self.random(), 1.7156 * (self.random() - 0.5)
+            x, y = u - 0.449871, abs(v) + 0.386595
+            form = x * x + y * (0.196 * y - 0.25472 * x)
+            if form < 0.27597 or (form <= 0.27846 and v * v <= -4 * u * u * portable.log(u)):
+                return mu + sigma * v / u
 
     def normalvariate(self, mu: float = 0.0, sigma: float = 1.0) -> float:
         return self.gauss(mu, sigma)
