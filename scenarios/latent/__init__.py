@@ -3,13 +3,16 @@
 from typing import Any
 
 from simledger import Demo, Run, scenario
+from simledger.scenarios.latent import figures, invariants, map_figures
 from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
 from simledger.scenarios.latent.config import Config
 from simledger.scenarios.latent.episodes import play_episode, set_up
+from simledger.scenarios.latent.events import Adoption
 from simledger.scenarios.latent.measures import Measures
 from simledger.scenarios.latent.memory import Memory
 from simledger.scenarios.latent.rules import rules
 from simledger.scenarios.latent.styles import Styles
+from simledger.scenarios.latent.why import explain_adoption
 from simledger.scenarios.latent.world import World
 
 __all__ = ["latent"]
@@ -29,6 +32,16 @@ _DEMO = Demo(
     rules=rules,
     roles=(*ADVISERS, CONTROLLER),
     projections=(World, Styles, Memory),
+    invariants=(invariants.adoptions, invariants.moves, invariants.hints),
+    explanations={Adoption: explain_adoption},
+    figures={
+        "pca": figures.pca,
+        "cosine_and_l2": figures.cosine_and_l2,
+        "adoptions": figures.adoptions,
+        "trust_and_mood": figures.trust_and_mood,
+        "routes": map_figures.routes,
+        "q_tables": map_figures.q_tables,
+    },
     demo=_DEMO,
 )
 async def latent(run: Run, config: Config) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from simledger import Reward
+from simledger import Reward, RewardsPaid
 from simledger.scenarios.latent.events import BodyMoved
-from simledger.scenarios.latent.grid import DIRECTIONS, FOOD, GOAL, SOCIAL, TRAP
+from simledger.scenarios.latent.grid import DIRECTIONS, FOOD, GOAL, SOCIAL, TRAP, label
 from simledger.scenarios.latent.world import World
 
 CONTROLLER = "controller"
@@ -17,7 +17,7 @@ ADVISERS = {
 }
 
 
-def rewards_for(before: World, move: BodyMoved, adopted: Collection[str]) -> tuple[Reward, ...]:
+def rewards_for(before: World, move: BodyMoved, adopted: Collection[str]) -> RewardsPaid:
     """What `move` earns each adviser, given the world as it was just before."""
     grid, start, end = before.grid, move.path[0], move.path[-1]
     goal, trap = grid[end] == GOAL, grid[end] == TRAP
@@ -31,10 +31,11 @@ def rewards_for(before: World, move: BodyMoved, adopted: Collection[str]) -> tup
     shared = float(goal - trap)
     mood = (-5 + 50 * food - 100 * trap + 30 * ("emotion" in adopted)) / 100
     career = (2 * in_company - 2 * trap + (gained > 0) + 10 * goal) / 10
-    return (
+    rewards = (
         Reward("emotion", mood),
         Reward("rational", 0.2 * gained + shared, shared),
         Reward("habit", 0.2 * repeated),
         Reward("risk", -2.0 if trap else float(at_risk), shared),
         Reward("social", float(in_company - withdrew), shared, career),
     )
+    return RewardsPaid(rewards, label(start), move.direction, None if goal or trap else label(end))

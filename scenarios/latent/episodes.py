@@ -28,13 +28,7 @@ from simledger.scenarios.latent.events import (
     StyleDrawn,
     WorldLaid,
 )
-from simledger.scenarios.latent.grid import (
-    DEFAULT_MAP,
-    DIRECTIONS,
-    Direction,
-    label,
-    read_map,
-)
+from simledger.scenarios.latent.grid import DEFAULT_MAP, DIRECTIONS, Direction, read_map
 from simledger.scenarios.latent.memory import Memory
 from simledger.scenarios.latent.styles import Styles
 from simledger.scenarios.latent.world import World
@@ -122,14 +116,13 @@ def _move(
 ) -> Record[RewardsPaid]:
     world = run.view(World)
     direction = cast(Direction, adoption.data.advice) if adoption else None
-    start, stamina = world.cell, world.stamina(config.mood_drives_stamina)
-    path = world.grid.walk(start, direction, stamina) if direction else [start]
+    stamina = world.stamina(config.mood_drives_stamina)
+    path = world.grid.walk(world.cell, direction, stamina)
     move = BodyMoved(world.episode, len(world.moves) + 1, direction, stamina, tuple(path))
     rewards = rewards_for(world, move, adoption.data.advisers if adoption else ())
     decided = (adoption or chosen).seq
     moved = run.emit(move, causes=[decided, *world.causes.values()])
-    after = None if world.ending else label(world.cell)
-    return run.emit(RewardsPaid(rewards, label(start), direction, after), causes=[decided, moved])
+    return run.emit(rewards, causes=[decided, moved])
 
 
 async def _reflect(

@@ -62,8 +62,10 @@ class Grid:
             rows[y][x] = tile
         return Grid(tuple(map("".join, rows)))
 
-    def walk(self, start: Cell, direction: Direction, stamina: int) -> list[Cell]:
+    def walk(self, start: Cell, direction: Direction | None, stamina: int) -> list[Cell]:
         """The cells passed, from `start` on. A wall, the goal or a trap ends the walk early."""
+        if direction is None:
+            return [start]
         path, (dx, dy) = [start], DIRECTIONS[direction]
         while len(path) <= stamina and self[path[-1]] not in (GOAL, TRAP):
             ahead = (path[-1][0] + dx, path[-1][1] + dy)

@@ -98,13 +98,14 @@ class Measures(Latents, name="measures"):
     def series(self) -> dict[str, Any]:
         """Each adviser's lists have one item for each update of its z."""
         plane, shares = principal_plane([u.z for trail in self.trails.values() for u in trail])
-        points = iter(plane)
+        first, second = map(iter, plane)
         latents = {
             adviser: {
                 "episode": [update.episode for update in trail],
                 "cosine": [round(update.cosine, 6) for update in trail],
                 "l2": [update.l2 and round(update.l2, 6) for update in trail],
-                "pca": [[round(each, 6) for each in next(points)] for _ in trail],
+                "pc1": [round(next(first), 6) for _ in trail],
+                "pc2": [round(next(second), 6) for _ in trail],
             }
             for adviser, trail in self.trails.items()
         }

@@ -15,12 +15,12 @@ _NO_VARIANCE = 1e-18
 
 def principal_plane(
     vectors: Sequence[Sequence[float]],
-) -> tuple[list[tuple[float, float]], list[float]]:
-    """Each vector's two coordinates, and each axis's share of the variance."""
+) -> tuple[list[list[float]], list[float]]:
+    """For each of the two axes, every vector's coordinate, and its share of the variance."""
     import numpy
 
     if not vectors:
-        return [], [0.0, 0.0]
+        return [[], []], [0.0, 0.0]
     rest = numpy.array(vectors)
     rest = rest - _sum_rows(rest) / len(rest)
     variance = portable.total(_sum_rows(rest * rest).tolist())
@@ -31,7 +31,7 @@ def principal_plane(
         rest = rest - along[:, None] * axis
         scores.append(along.tolist())
     shares = [portable.dot(s, s) / variance if variance > _NO_VARIANCE else 0.0 for s in scores]
-    return list(zip(*scores, strict=True)), shares
+    return scores, shares
 
 
 def _longest_axis(points: "NDArray[Any]", stream: Stream) -> "NDArray[Any]":
