@@ -3,8 +3,16 @@
 from typing import Any
 
 from simledger import Demo, Run, scenario
+from simledger.scenarios.signalling import figures, invariants
 from simledger.scenarios.signalling.config import Config, Settings
-from simledger.scenarios.signalling.events import RECEIVER, SENDER
+from simledger.scenarios.signalling.events import (
+    RECEIVER,
+    SENDER,
+    GuessMade,
+    MessageSent,
+    RoundPlayed,
+)
+from simledger.scenarios.signalling.explanations import explain_round
 from simledger.scenarios.signalling.game import play
 from simledger.scenarios.signalling.memories import Memory, Refusal, Write, built_in
 from simledger.scenarios.signalling.rules import rules
@@ -17,6 +25,9 @@ PARTS: dict[str, Any] = {
     "rules": rules,
     "roles": (SENDER, RECEIVER),
     "projections": (Rounds, Memories, Lexicon),
+    "invariants": (invariants.rounds, invariants.channel, invariants.privacy),
+    "explanations": dict.fromkeys((MessageSent, GuessMade, RoundPlayed), explain_round),
+    "figures": {"accuracy": figures.accuracy, "lexicon": figures.lexicon},
 }
 
 _DEMO = Demo(

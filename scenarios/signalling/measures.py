@@ -16,6 +16,8 @@ from simledger.scenarios.signalling.state import SPAN, Lexicon, Memories, Rounds
 
 Uses = list[tuple[str, str]]  # the target and the message of each round
 
+ROLLING = 15  # rounds in the rolling accuracy
+
 _FEATURES_OF = {name: name.split("_") for name in OBJECTS}
 _ROUNDING = 1e-12  # a shuffle that ties with the run counts as reaching it
 
@@ -40,8 +42,15 @@ def results(run: Run, settings: Settings) -> dict[str, Any]:
         "cut_writes": memories.cuts,
         "refused_writes": memories.refusals,
         "block_accuracy": [portable.mean(hits[n : n + SPAN]) for n in range(0, len(hits), SPAN)],
+        "rolling_accuracy": rolling_accuracy(hits),
         "lexicon": {name: codes.get(name) for name in OBJECTS},
     }
+
+
+def rolling_accuracy(hits: Sequence[bool]) -> list[float]:
+    """A value for each round from the 15th. A shorter run has one, for its last round."""
+    ends = range(min(ROLLING, len(hits)), len(hits) + 1) if hits else ()
+    return [portable.mean(hits[max(0, end - ROLLING) : end]) for end in ends]
 
 
 def topsim(codes: Mapping[str, str]) -> float | None:
