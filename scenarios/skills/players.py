@@ -77,6 +77,7 @@ class Table:
         return known
 
     async def _ask(self, player: Player, private: float) -> Move:
+        low, high = self.market.feasible(private)
         try:
             reply = await self.run.chat(
                 prompts.to_act(self.market, player.library, player.memory, private),
@@ -89,6 +90,5 @@ class Table:
                 **self.params,
             )
         except UnusableReply as unusable:
-            return Move(0.0, None, unusable.seq)
-        low, high = self.market.feasible(private)
+            return Move(min(max(0.0, low), high), None, unusable.seq)  # the action nearest to none
         return Move(min(max(reply.value.amount, low), high), reply.value.amount, reply.seq)

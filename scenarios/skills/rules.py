@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from simledger import Request, Stream, portable
 
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"
+_NAME = r"\w+(?: [a-z]+)*"
 _SKILL = re.compile(r"^(\d+)\. When: (.*?) \| Do: (.*)$", re.MULTILINE)
-_LINE = re.compile(rf"(\w+) ({_NUMBER})( \* \w+(?: ([+-]) ({_NUMBER}))?)?")
+_LINE = re.compile(rf"(\w+) ({_NUMBER})( \* {_NAME}(?: ([+-]) ({_NUMBER}))?)?")
 _LIMIT = re.compile(rf"is (above|below) ({_NUMBER})")
 _RANGES = re.compile(
-    rf"Your (\w+) runs from ({_NUMBER}) to ({_NUMBER}).*? from ({_NUMBER}) to ({_NUMBER})"
+    rf"Your ({_NAME}) runs from ({_NUMBER}) to ({_NUMBER}).*? from ({_NUMBER}) to ({_NUMBER})"
 )
 _NOTE = re.compile(rf"^- I chose ({_NUMBER}) and earned ({_NUMBER})", re.MULTILINE)
 
