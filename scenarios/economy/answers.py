@@ -1,0 +1,54 @@
+"""Finding the answer in a reply, and reading a number in it."""
+
+import re
+from fractions import Fraction
+
+_MARKER = re.compile(
+    r"(?i:\banswer\b[*_ ]*(?::|is\b:?)|^[#* ]*final answer[* ]*$)|^A:|^####(?= *[-$\d])", re.M
+)
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
+_NUMBER = re.compile(
+    rf"(?<![\w.])(?P<sign>[-−+]?)[$€£]?(?P<digits>{_DIGITS}(?:[eE][-+]?\d{{1,3}})?)"
+    rf"(?: ?/ ?(?P<below>[1-9]\d{{0,59}}))?(?!\d)"
+)
+
+
+def final_answer(text: str) -> str | None:
+    """What follows the last mark such as `Final answer:`, or else what the last box holds."""
+    marks, box = list(_MARKER.finditer(text)), _last_box(text)
+    if not marks or (box is not None and text.rfind("\\boxed") >= marks[-1].end()):
+        return box
+    lines = text[marks[-1].end() :].replace("**", "").strip().splitlines()
+    if lines and lines[0].strip() in ("$$", "\\["):
+        return " ".join(lines)
+    return lines[0].strip() if lines else None
+
+
+def bare(text: str) -> str:
+    """An answer less its letter case, spacing, wrapping and full stop."""
+    return " ".join(text.casefold().split()).removesuffix(".").strip("*`\"'“” ").removesuffix(".")
+
+
+def numbers_in(text: str) -> list[Fraction]:
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("{,}", ",")
+    return [_value(found) for found in _NUMBER.finditer(text)]
+
+
+def as_number(text: str) -> Fraction | None:
+    """The value of a text that is one number, with at most a currency or per cent sign."""
+    found = _NUMBER.fullmatch(text.strip().removesuffix("%").strip())
+    return _value(found) if found else None
+
+
+def _value(found: re.Match[str]) -> Fraction:
+    size = Fraction(found["digits"].replace(",", "")) / int(found["below"] or 1)
+    return -size if found["sign"] in ("-", "−") else size
+
+
+def _last_box(text: str) -> str | None:
+    start, depth = text.rfind("\\boxed{"), 0
+    for brace in re.finditer(r"\\.|[{}]", text[start:]) if start >= 0 else ():
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "}" and depth == 0:
+            return text[start + len("\\boxed{") : start + brace.start()].strip()
+    return None

@@ -1,0 +1,168 @@
+"""The scenario's settings. Files and terms are checked here, before anything is paid or written."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from msgspec.structs import asdict
+from pydantic import Field, ValidationInfo, model_validator
+
+from simledger import InputFile, Stream
+from simledger.scenarios.economy import presets
+from simledger.scenarios.economy.domain import Domain
+from simledger.scenarios.economy.domains import DOMAINS
+from simledger.scenarios.economy.events import Terms
+from simledger.scenarios.economy.switches import Switches
+from simledger.scenarios.economy.tasks import MAX_QUESTION_LENGTH, Task, split
+from simledger.scenarios.economy.team_file import TeamFile
+
+
+class Settings(Switches):
+    """The settings for any domain. Subclass it with `make_domain` to run one of your own."""
+
+    tasks: InputFile | None = Field(default=None, description="A file of tasks. Unset: built-in.")
+    test_tasks: InputFile | None = Field(default=None, description="A file of held-out tasks.")
+    test_size: int = Field(default=40, ge=0, description="The most held-out tasks to test on.")
+    question_column: str | None = Field(default=None, description="Unset: found by its name.")
+    answer_column: str | None = Field(default=None, description="Unset: found by its name.")
+    scorer: Literal["auto", "exact", "numeric", "maths", "judge"] = Field(
+        default="auto", description="How answers are compared. auto goes by each reference."
+    )
+    episodes: int | None = Field(
+        default=None, ge=0, le=100_000, description="Training episodes. Unset: 80 in maths."
+    )
+    order: Literal["easy_first", "hard_first", "shuffled"] = Field(
+        default="easy_first", description="The order of training tasks that have a level."
+    )
+    evaluate_every: int = Field(
+        default=0, ge=0, description="Episodes between tests. 0: only before and after training."
+    )
+    single_agent: bool = Field(default=False, description="The baseline: one agent and no market.")
+    population: InputFile | None = Field(default=None, description="An exported team, run frozen.")
+    question: str | None = Field(
+        default=None, max_length=MAX_QUESTION_LENGTH, description="One question for that team."
+    )
+    max_tokens: int | None = Field(default=None, ge=1, description="A cap on each reply.")
+    temperature: float | None = Field(default=None, ge=0, le=2, description="Unset: the model's.")
+
+    def make_domain(self) -> Domain:
+        raise ValueError("Subclass Settings, and have `make_domain` return your Domain")
+
+    def team_file(self) -> TeamFile | None:
+        return TeamFile.read(self.population.text) if self.population else None
+
+    def terms(self) -> Terms:
+        team = self.team_file()
+        exported = asdict(team) if team else {}
+        return presets.terms_of(self.make_domain(), self.preset, exported, dict(self))
+
+    def tasks_for(self, stream: Stream) -> tuple[list[Task], list[Task]]:
+        """The training tasks and the test tasks."""
+        if self.question is not None:
+            return [], [Task("question", self.question)]
+        domain = self.make_domain()
+        tasks = _read(domain, "tasks", self.tasks) if self.tasks else domain.generate(stream)
+        if self.population and (self.tasks or not domain.holds_out):
+            return [], [task for task in tasks if task.split == "test"] or tasks
+        if not domain.holds_out:
+            return tasks, []
+        if self.test_tasks:
+            held_out = _read(domain, "test_tasks", self.test_tasks)
+            tasks += [replace(task, id=f"test {task.id}", split="test") for task in held_out]
+        train, test = split(tasks, self.test_size, stream)
+        if not train and not self.single_agent and self.episodes != 0:
+            raise ValueError("tasks: every task is marked test. Mark some train, or set episodes=0")
+        return train, test
+
+    @model_validator(mode="after")
+    def _can_run(self, info: ValidationInfo) -> Self:
+        if team := self.team_file():
+            self._take_domain(team.domain)
+        domain = self.make_domain()
+        is_replay = (info.context or {}).get("from_log")
+        if domain.needs and not is_replay and find_spec(domain.needs) is None:
+            raise ValueError(
+                f"The {domain.name} domain needs {domain.needs}, which is not installed. "
+                f"Install simledger with its extra: pip install '.[{domain.name}]'"
+            )
+        self._check_mode(domain)
+        if team:
+            _check_team(team, domain)
+        presets.check(self.terms(), sum(len(role.strategies) for role in domain.roles))
+        self.tasks_for(Stream(0))
+        return self
+
+    def _take_domain(self, name: str) -> None:
+        """Where there is a choice of domains, an exported team makes it."""
+
+    def _check_mode(self, domain: Domain) -> None:
+        if self.population and (self.episodes or self.single_agent or self.test_tasks):
+            raise ValueError(
+                "An exported team runs frozen on `tasks` or a `question`, "
+                "so leave out episodes, single_agent and test_tasks"
+            )
+        if self.test_tasks and not self.tasks:
+            raise ValueError("test_tasks needs training tasks too. Give them with --set tasks=PATH")
+        if not domain.holds_out and (self.test_tasks or self.question is not None):
+            raise ValueError(
+                f"{domain.name} improves on `tasks`, and takes no test_tasks or question"
+            )
+        if self.question is None:
+            return
+        if not self.population:
+            raise ValueError("A question needs a team to ask. Give it with --set population=PATH")
+        if self.tasks or not self.question.strip():
+            raise ValueError("Give either `tasks` or a `question` that is not blank")
+
+
+class Config(Settings):
+    domain: Literal["maths", "finance", "research", "accelerator", "cloudcast"] = Field(
+        default="maths", description="The roles, tools and scorer."
+    )
+    broadcasts: list[InputFile] = Field(
+        default=[], description="CloudCast's JSON files. Unset: configs/*.json beside the prices."
+    )
+
+    def make_domain(self) -> Domain:
+        return DOMAINS[self.domain](self)
+
+    def _take_domain(self, name: str) -> None:
+        if "domain" not in self.model_fields_set and name in DOMAINS:
+            self.domain = name  # type: ignore[assignment]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_cloudcast_files(cls, given: Any, info: ValidationInfo) -> Any:
+        """CloudCast is published as a folder: cost.csv, and a file for each broadcast."""
+        path = given.get("tasks") if isinstance(given, dict) else None
+        if (info.context or {}).get("from_log") or not isinstance(path, str | os.PathLike):
+            return given
+        path = Path(path).expanduser()
+        prices = path / "cost.csv" if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
+        if prices.name != "cost.csv" or not prices.is_file():
+            return given
+        beside = sorted(prices.parent.glob("configs/*.json"))
+        return {"broadcasts": beside, **given, "tasks": prices}
+
+
+def _read(domain: Domain, setting: str, file: InputFile) -> list[Task]:
+    try:
+        return domain.read(file.text)
+    except ValueError as error:
+        raise ValueError(f"{setting}: {error}") from None
+
+
+def _check_team(team: TeamFile, domain: Domain) -> None:
+    if team.domain != domain.name:
+        raise ValueError(
+            f"population: this team is for the {team.domain!r:.60} domain, not {domain.name}"
+        )
+    roles = [role.name for role in (*domain.roles, domain.solo)]
+    for agent in team.agents:
+        if agent.role not in roles:
+            raise ValueError(
+                f"population: {agent.id!r} has the role {agent.role!r}. "
+                f"Choose from: {', '.join(roles)}"
+            )

@@ -1,0 +1,94 @@
+"""What a domain gives the market: roles, tasks, actions and a score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from simledger import Run, Stream
+from simledger.scenarios.economy import scorers
+from simledger.scenarios.economy.episode import Episode
+from simledger.scenarios.economy.scorers import Score
+from simledger.scenarios.economy.state import Agent
+from simledger.scenarios.economy.tables import Row
+from simledger.scenarios.economy.tasks import Task, question_rows, refuse_duplicates, task_of
+
+if TYPE_CHECKING:
+    from simledger.scenarios.economy.config import Settings
+
+
+@dataclass(frozen=True)
+class Role:
+    """It has one founder for each of `strategies`. A role that `answers` ends the episode."""
+
+    name: str
+    prompt: str
+    strategies: Sequence[str] = ("Be brief and exact.",)
+    wake_up: str = "Act when your role would move the task forward."
+    answers: bool = False
+
+
+@dataclass(frozen=True)
+class Action:
+    """A turn's text for the transcript, the events behind it, and any reward that it earns."""
+
+    text: str
+    causes: Sequence[int] = ()
+    final: bool = False
+    reward: float = 0.0
+
+
+FINAL_LINE = "End with a line 'Final answer: ' and the answer alone."
+
+
+class Domain:
+    """Subclass it with a `name` and `roles`. The methods suit questions that have answers."""
+
+    name: ClassVar[str]
+    roles: ClassVar[Sequence[Role]]
+    solo: ClassVar[Role] = Role("generalist", f"Solve the task alone. {FINAL_LINE}", answers=True)
+    terms: ClassVar[Mapping[str, Any]] = {}  # where its market departs from the common terms
+    reference_terms: ClassVar[Mapping[str, Any]] = {}  # and further, under `preset=reference`
+    holds_out: ClassVar[bool] = True  # False if the aim is the best solution to the tasks at hand
+    needs: ClassVar[str | None] = None  # a module, which the extra named after the domain installs
+
+    def __init__(self, settings: "Settings") -> None:
+        self.settings = settings
+
+    def read(self, text: str) -> list[Task]:
+        """The tasks in a file. Raise ValueError, naming the row, to refuse it."""
+        rows = question_rows(text, self.settings)
+        refuse_duplicates(rows)
+        return [self.adapt(task_of(row), row) for row in rows]
+
+    def adapt(self, task: Task, row: Row) -> Task:
+        """Finish a task that `read` found in this row, by choosing its scorer."""
+        return replace(task, scorer=scorers.choose(self.settings.scorer, task.reference, row.place))
+
+    def generate(self, stream: Stream) -> list[Task]:
+        """The tasks to use when no file is given."""
+        raise ValueError(f"{self.name} has no tasks of its own. Give some with --set tasks=PATH")
+
+    def episodes(self, training_tasks: int) -> int:
+        """How long to train when `episodes` is not set."""
+        return 2 * min(training_tasks, 40)
+
+    async def begin(self, episode: Episode) -> None:
+        """Set the stage before the first wake-up."""
+
+    def wakes(self, role: str, episode: Episode) -> bool | None:
+        """Whether a role wakes by rule. With None, the model is asked for each agent."""
+        return None
+
+    async def act(self, agent: Agent, episode: Episode) -> Action:
+        said = await episode.ask(agent)
+        return Action(said.value, [said.seq], final=self.answers(agent.role))
+
+    async def score(self, episode: Episode) -> Score:
+        return await scorers.score(episode)
+
+    def results(self, run: Run) -> dict[str, Any]:
+        """Measures to add to the run's results."""
+        return {}
+
+    def answers(self, role: str) -> bool:
+        return any(each.answers for each in (*self.roles, self.solo) if each.name == role)

@@ -1,0 +1,41 @@
+"""What a rule-based player makes of its prompt."""
+
+import re
+from typing import NamedTuple
+
+from simledger import Request, Stream
+
+
+class Scene(NamedTuple):
+    role: str
+    role_prompt: str
+    strategy: str
+    wake_up: str
+    task: str
+    transcript: str  # and whatever notes follow it
+    stream: Stream
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles that have acted, in order."""
+        return re.findall(r"^\[([a-z]+)\] ", self.transcript, re.MULTILINE)
+
+
+def scene_of(request: Request) -> Scene:
+    def found(pattern: str) -> str:
+        match = re.search(pattern, request.prompt, re.MULTILINE | re.DOTALL)
+        return match[1] if match else ""
+
+    return Scene(
+        found(r"^(?:You are the|Role:) (\w+)"),
+        found(r"^(?:You are the|Role:) \w+\. (.*?)\nStrategy:"),
+        found(r"^Strategy: (.*?)$"),
+        found(r"^When to act: (.*?)$"),
+        found(r"^Task:\n(.*?)\n\nTranscript:\n"),
+        found(r"^Transcript:\n(.*)"),
+        request.random(),
+    )
+
+
+def words_in(text: str) -> set[str]:
+    return set(re.findall(r"\d+(?:\.\d+)?|[^\W\d]+", text.lower()))

@@ -1,0 +1,97 @@
+"""The prompts that are the same in every domain."""
+
+import re
+from collections.abc import Sequence
+
+from pydantic import BaseModel, Field
+
+from simledger import Record
+from simledger.scenarios.economy.events import ActionTaken
+from simledger.scenarios.economy.state import Agent, Transcript
+
+MAX_STRATEGY_LENGTH, MAX_WAKE_UP_LENGTH = 800, 300
+
+Messages = list[dict[str, str]]
+Turns = Sequence[Record[ActionTaken]]
+
+
+class Rewrite(BaseModel):
+    strategy: str = Field(
+        min_length=1,
+        max_length=4 * MAX_STRATEGY_LENGTH,
+        json_schema_extra={"maxLength": MAX_STRATEGY_LENGTH},
+    )
+    wake_up: str = Field(
+        min_length=1,
+        max_length=4 * MAX_WAKE_UP_LENGTH,
+        json_schema_extra={"maxLength": MAX_WAKE_UP_LENGTH},
+    )
+
+
+def to_wake(agent: Agent, question: str, turns: Turns) -> Messages:
+    ask = f"When to act: {agent.wake_up}\nShould you act now? Reply with yes or no alone."
+    return _messages(_briefing(agent), _state(question, turns), ask)
+
+
+def yes_or_no(text: str) -> bool:
+    """The reply's first word or, failing that, its last. Anything else is unreadable."""
+    words = re.findall(r"\w+", text.lower())
+    for word in words[:1] + words[-1:]:
+        if word in ("yes", "no"):
+            return bool(word == "yes")
+    raise ValueError("neither yes nor no")
+
+
+def to_act(agent: Agent, question: str, turns: Turns, notes: str) -> Messages:
+    ask = f"It is your turn, as the {agent.role}."
+    return _messages(_briefing(agent), _state(question, turns), notes, ask)
+
+
+def to_build_on(parent: Agent) -> Messages:
+    aim = "This agent does well. Keep what it has, and add one general skill."
+    return _to_rewrite(parent, aim)
+
+
+def to_repair(parent: Agent, failure: Transcript | None) -> Messages:
+    aim = "This agent does badly. Find one general weakness, and repair it."
+    if failure is None or failure.scored is None:
+        return _to_rewrite(parent, aim)
+    state = _state(failure.started.data.question, failure.turns, marked=parent.id)
+    reference = failure.scored.data.reference
+    answer = f"Reference answer:\n{reference}" if reference else ""
+    return _to_rewrite(parent, "The team fell short in this episode.", state, answer, aim)
+
+
+def task_block(question: str) -> str:
+    return f"Task:\n{question}\n\nTranscript:\n"
+
+
+def _to_rewrite(parent: Agent, *paragraphs: str) -> Messages:
+    agent = (
+        f"Role: {parent.role}. {parent.role_prompt}\n"
+        f"Strategy: {parent.strategy}\nWhen to act: {parent.wake_up}"
+    )
+    form = (
+        'Write its successor\'s prompts as JSON: {"strategy": "...", "wake_up": "..."}. '
+        f"Keep the strategy under {MAX_STRATEGY_LENGTH} characters and wake_up, which says when "
+        f"to act, under {MAX_WAKE_UP_LENGTH}. Use no detail of any one task."
+    )
+    return _messages("You improve the prompts of an agent in a team.", agent, *paragraphs, form)
+
+
+def _briefing(agent: Agent) -> str:
+    return f"You are the {agent.role}. {agent.role_prompt}\nStrategy: {agent.strategy}"
+
+
+def _state(question: str, turns: Turns, marked: str | None = None) -> str:
+    lines = [
+        f"[{turn.data.role}{' (this agent)' * (turn.actor == marked)}] "
+        f"{turn.data.text or '(no usable reply)'}"
+        for turn in turns
+    ]
+    return task_block(question) + ("\n".join(lines) or "(empty)")
+
+
+def _messages(system: str, *paragraphs: str) -> Messages:
+    user = "\n\n".join(filter(None, paragraphs))
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]

@@ -1,0 +1,91 @@
+"""Ways to compare an answer with its reference. One that fails leaves the task unscored."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from simledger import EffectFailed
+from simledger.scenarios.economy import judging
+from simledger.scenarios.economy.answers import as_number, bare, final_answer, numbers_in
+from simledger.scenarios.economy.episode import Episode
+from simledger.scenarios.economy.equivalence import equivalent
+
+_RELATIVE_TOLERANCE = Fraction(1, 10**6)
+_INTEGER = re.compile(r"-?\d{1,60}")
+
+
+@dataclass(frozen=True)
+class Score:
+    """`value` is from 0 to 1, or None for unscored. Rewards go by `gain` if it is given."""
+
+    value: float | None
+    answer: str | None = None
+    scorer: str = ""
+    causes: Sequence[int] = ()
+    gain: float | None = None
+
+
+def choose(setting: str, reference: str | None, place: str) -> str:
+    """The scorer for one reference. Raises ValueError if the reference does not suit it."""
+    if reference is None or setting in ("exact", "maths", "judge"):
+        return setting
+    is_number = as_number(reference) is not None
+    if not is_number and re.fullmatch(r"[-−]?[\d. \xa0]*\d,\d+", reference):
+        raise ValueError(
+            f"{place}: the answer {reference!r} may have a decimal comma. "
+            "Write it with a point, or compare it as text with --set scorer=exact"
+        )
+    if setting == "numeric":
+        if not is_number:
+            raise ValueError(
+                f"{place}: the answer {reference!r:.60} is not a number. "
+                "Change it, or leave `scorer` unset"
+            )
+        return setting
+    if is_number and not re.match(r"\+|0\d", reference):  # 007 is a code, not seven
+        return "numeric"
+    return "maths" if re.search(r"\\(?:[dt]?frac|sqrt|pi|left)|\w\^[\w{(]", reference) else "exact"
+
+
+async def score(episode: Episode) -> Score:
+    task, text = episode.task, episode.answer
+    marked = text and final_answer(text)
+    answer = marked or text
+    if task.reference is None:
+        return Score(None, answer)
+    if text is None or answer is None:
+        return Score(0.0, None, task.scorer)
+    if task.scorer == "judge":
+        value, calls = await judging.judge(episode, text, judging.rubric_of(task))
+        return Score(value, text, "judge", calls)
+    if task.scorer == "maths":
+        return await _by_maths(episode, task.reference, answer, is_marked=bool(marked))
+    if task.scorer == "numeric":
+        tolerance = Fraction(str(task.meta.get("tolerance", 0)))
+        right = is_near(task.reference, answer, tolerance, is_marked=bool(marked))
+    else:
+        right = bare(task.reference) in (bare(answer), bare(answer.splitlines()[-1]))
+    return Score(float(right), answer, task.scorer)
+
+
+def is_near(reference: str, answer: str, tolerance: Fraction, *, is_marked: bool) -> bool:
+    """A marked answer is its first number after any `=`. An unmarked reply is its last number."""
+    wanted, found = as_number(reference), numbers_in(answer.rpartition("=")[2])
+    if wanted is None or not found:
+        return False
+    if not tolerance and wanted.denominator > 1:  # so that 0.333333 passes for 1/3
+        tolerance = abs(wanted) * _RELATIVE_TOLERANCE if "/" in reference else tolerance
+    return abs(found[0 if is_marked else -1] - wanted) <= tolerance
+
+
+async def _by_maths(episode: Episode, reference: str, answer: str, *, is_marked: bool) -> Score:
+    if _INTEGER.fullmatch(reference) and _INTEGER.fullmatch(answer):  # no need to start sympy
+        return Score(float(int(reference) == int(answer)), answer, "maths")
+    try:
+        verdict = await episode.run.effect(
+            equivalent, reference, answer, is_marked, causes=episode.turns[-1:]
+        )
+    except EffectFailed as failure:
+        return Score(None, answer, "maths", [failure.seq])
+    return Score(float(verdict.value), answer, "maths", [verdict.seq])

@@ -1,0 +1,46 @@
+"""The settings that override a preset. Each is None until it is set."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+
+def _term(description: str, least: float | None = None, most: float | None = None) -> Any:
+    return Field(default=None, ge=least, le=most, description=description)
+
+
+class Switches(BaseModel):
+    preset: Literal["paper", "reference"] = Field(
+        default="paper",
+        description="Fills in the unset terms below: as in the paper, or as in its authors' code.",
+    )
+    auction: bool | None = _term("False: a random eligible agent acts, whatever it bids.")
+    exploration: bool | None = _term("False: no bad births, which repair a poor agent.")
+    exploitation: bool | None = _term("False: no good births, which build on the richest.")
+    max_steps: int | None = _term("The most turns in an episode.", 1, 1000)
+    closing_steps: int | None = _term("The last steps, open only to roles that answer.", 0)
+    bids: Literal["escalating", "flat"] | None = _term(
+        "escalating: a novice outbids its rivals for life. flat: only once."
+    )
+    endowment: float | None = _term("W0, a newborn's wealth.", 0, 1e6)
+    base_bid: float | None = _term("What a novice with no rival builds on.", 0, 1e6)
+    eps: float | None = _term("What a novice adds to the highest bid.", 1e-6, 1e6)
+    random_eps: bool | None = _term("Draw it from (0, 2 eps].")
+    reward_scale: float | None = _term("Multiplies every reward.", 0, 1e6)
+    centred: bool | None = _term("A score s pays as 2s - 1, so a failure costs.")
+    answer_scale: float | None = _term("The score's pay to the agent that answers.", 0, 1e3)
+    path_scale: float | None = _term("The score's pay to all who acted, divided by steps.", 0, 1e3)
+    path_unique: bool | None = _term("Divide it by distinct actors instead.")
+    share_last: int | None = _term("A step's reward goes to the winners of this many steps.", 1)
+    early_bankruptcy: bool | None = _term("Debt before rent kills, and undoes the attempt.")
+    trials: int | None = _term("The most attempts at a task, with early_bankruptcy.", 1, 100)
+    rent: float | None = _term("What every agent pays the house.", 0, 1e6)
+    rent_every: int | None = _term("Episodes from one rent to the next.", 1)
+    role_guard: bool | None = _term("A role's last agent always leaves a child.")
+    p_good: float | None = _term("The chance that a death brings a good birth.", 0, 1)
+    p_bad: float | None = _term("The chance that a death brings a bad birth.", 0, 1)
+    births: int | None = _term("Periodic births at a time.", 0, 100)
+    birth_every: int | None = _term("Episodes from one round of periodic births to the next.", 1)
+    p_periodic: float | None = _term("The chance that a periodic birth is good.", 0, 1)
+    min_agents: int | None = _term("Below this, births fill the gap.", 0, 1000)
+    max_agents: int | None = _term("At this, births are skipped. 0: no cap.", 0, 1000)

@@ -1,0 +1,114 @@
+"""A whole run: found a team, test it, train it and test it again. Or only test an exported one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from simledger import Record, Run
+from simledger.scenarios.economy import measures
+from simledger.scenarios.economy.config import Settings
+from simledger.scenarios.economy.domain import Role
+from simledger.scenarios.economy.episode import Episode
+from simledger.scenarios.economy.events import BIRTH, Born, TaskScored, TeamEvaluated, millionths
+from simledger.scenarios.economy.market import Market
+from simledger.scenarios.economy.selection import Selection, admit, next_id
+from simledger.scenarios.economy.state import Team
+from simledger.scenarios.economy.tasks import Task, schedule
+from simledger.scenarios.economy.team_file import TeamFile
+
+
+async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
+    """Run the market on the settings' domain, and return the results."""
+    society = Society(run, settings)
+    train, test = settings.tasks_for(run.random("tasks"))
+    episodes = settings.episodes
+    if episodes is None:
+        episodes = society.domain.episodes(len(train))
+    lessons = schedule(train, episodes, settings.order)
+
+    if exported := settings.team_file():
+        society.restore(exported)
+        results = measures.of_frozen(await society.evaluate(test, 0), test, exported)
+    elif settings.single_agent:
+        society.found([society.domain.solo], endowed=False)
+        if society.domain.holds_out:
+            await society.evaluate(test, 0)
+        else:
+            await society.practise(lessons)
+        results = measures.of_single_agent(run)
+    else:
+        society.found(society.domain.roles, endowed=True)
+        await society.evaluate(test, 0)
+        for number, task in enumerate(lessons, 1):
+            await society.train(number, task)
+            if number == episodes or number % (settings.evaluate_every or episodes) == 0:
+                await society.evaluate(test, number)
+        results = measures.of_training(run)
+    return results | society.domain.results(run)
+
+
+class Society:
+    def __init__(self, run: Run, settings: Settings) -> None:
+        self.run, self.domain, self.team = run, settings.make_domain(), run.view(Team)
+        self.opened = run.emit(settings.terms())
+        given = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
+        self.params = {name: value for name, value in given.items() if value is not None}
+
+    def found(self, roles: Sequence[Role], *, endowed: bool) -> None:
+        for role in roles:
+            for strategy in role.strategies:
+                prompts = {
+                    "role_prompt": role.prompt,
+                    "strategy": strategy,
+                    "wake_up": role.wake_up,
+                }
+                birth = Born(next_id(self.run, role.name), role.name, None, "founder", **prompts)
+                self._admit(birth, endowed)
+
+    def restore(self, exported: TeamFile) -> None:
+        for agent in exported.agents:
+            birth = Born(
+                *(agent.id, agent.role, None, "imported"),
+                kind="imported",
+                role_prompt=agent.role_prompt,
+                strategy=agent.strategy,
+                wake_up=agent.wake_up,
+                bid=None if agent.bid is None else millionths(agent.bid),
+            )
+            self._admit(birth, endowed=False)
+
+    async def train(self, number: int, task: Task) -> None:
+        selection, terms = Selection(self.run, number, self.params), self.team.terms
+        for attempt in range(1, terms.trials + 1):
+            before = {agent: self.team.wealth[agent] for agent in self.team.living}
+            name = f"train-{number}" + (f".{attempt}" if attempt > 1 else "")
+            episode = Episode(self.run, task, name, "train", number, self.params)
+            scored = await Market(self.domain, episode, frozen=False).play()
+            if not (terms.early_bankruptcy and await selection.undo_if_bankrupt(before)):
+                break
+        await selection.settle(scored.seq)
+
+    async def practise(self, lessons: Sequence[Task]) -> None:
+        """Give a lone agent as many episodes as a market gets, each building on the last."""
+        for number, task in enumerate(lessons, 1):
+            episode = Episode(self.run, task, f"alone-{number}", "test", number, self.params)
+            await Market(self.domain, episode, frozen=True).play()
+
+    async def evaluate(self, tasks: Sequence[Task], after: int) -> list[Record[TaskScored]]:
+        async def attempt(n: int, task: Task) -> Record[TaskScored]:
+            episode = Episode(self.run, task, f"test-{after}-{n}", "test", after, self.params)
+            return await Market(self.domain, episode, frozen=True).play()
+
+        if not tasks:
+            return []
+        digest = self.team.digest()
+        scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
+        scores = [record.data.score for record in scored]
+        summary = TeamEvaluated(
+            after, digest, len(tasks), scores.count(None), measures.mean(scores)
+        )
+        self.run.emit(summary, causes=scored)
+        return scored
+
+    def _admit(self, birth: Born, endowed: bool) -> None:
+        if verdict := self.run.decide(BIRTH, birth.agent, True, causes=[self.opened]):
+            admit(self.run, birth, [verdict.seq], endowed=endowed)
