@@ -7,6 +7,7 @@ import glob
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -57,6 +58,7 @@ class Database:
     def __init__(self, logs: Sequence[Log], tables: Mapping[str, Table]) -> None:
         """`tables` must include `receipts`, from which `calls` takes its costs."""
         self._logs = logs
+        self._confined = False
         self._scratch = TemporaryDirectory(prefix="simledger-")
         self.connection = duckdb.connect(
             config={
@@ -117,6 +119,15 @@ class Database:
             relation.project(", ".join(columns)).write_parquet(str(path))
 
     @contextmanager
+    def confined(self, sql: str) -> Iterator[duckdb.DuckDBPyConnection]:
+        """For a new database's only query: build what it names, then shut out every other file."""
+        self._confined = True
+        with self._running(sql):
+            self.connection.execute("SET enable_external_access = false")  # but for the scratch
+            self.connection.execute("SET lock_configuration = true")
+            yield self.connection
+
+    @contextmanager
     def _running(self, sql: str) -> Iterator[None]:
         """Build what the query names, and put DuckDB's errors in plain words."""
         words = set(re.findall(r"\w+", sql.lower()))
@@ -166,6 +177,8 @@ class Database:
             with suppress(OSError, duckdb.IOException):
                 self.connection.sql(f"FROM {source}").write_parquet(str(draft))
                 draft.replace(file)
+        if self._confined and file.exists():  # what DuckDB may read, it may also write
+            return Path(shutil.copy(file, self._scratch.name))
         return file.absolute() if file.exists() else None
 
     def _staged(self, name: str, lines: Iterable[bytes], columns: Mapping[str, Any]) -> str:

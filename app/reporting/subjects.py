@@ -1,0 +1,146 @@
+"""A run and a study each have figures and a report."""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from heapq import merge
+from inspect import getdoc
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from simledger.definition import Scenario
+from simledger.events.core import LlmCalled
+from simledger.events.errors import BadInput, SimledgerError
+from simledger.events.shared import AdviceAdopted, AgentBorn, EditAdopted
+from simledger.projections.usage import Usage
+from simledger.registry import ScenarioName, scenario_at_hand
+from simledger.replay.checks import verify_run
+from simledger.replay.explanation import Explanation
+from simledger.replay.recording import Recording
+from simledger.replay.store import RunName, Store, StorePath
+from simledger.replay.why import explain
+from simledger.reporting import study_figures
+from simledger.reporting.drawing import Figure, FigureFailed
+from simledger.reporting.html import environment
+
+if TYPE_CHECKING:
+    from simledger.studies import Study
+
+MAX_EXPLAINED = 2000
+_MAX_CALLS_QUOTED = 2  # with one adoption
+
+
+@dataclass(frozen=True)
+class RunSubject:
+    run: Recording
+    scenario: Scenario | None
+    why_no_scenario: str | None
+
+    @property
+    def name(self) -> str:
+        return self.run.name
+
+    @property
+    def why_no_figures(self) -> str:
+        return self.why_no_scenario or "Declare some with @scenario(figures={NAME: FUNCTION})."
+
+    def figures(self) -> dict[str, Figure]:
+        declared = self.scenario.figures if self.scenario else {}
+        return {
+            name: Figure(name, " ".join((getdoc(chart) or "").split()), partial(chart, self.run))
+            for name, chart in declared.items()
+        }
+
+    def explain(self, seq: int) -> Explanation:
+        return explain(self.run, seq, self.scenario.explanations if self.scenario else {})
+
+    def report(self) -> str:
+        run, scenario = self.run, self.scenario
+        # The reason in full names a local path, and a report is made to be sent.
+        why_not = None if scenario else "The scenario's code was not at hand."
+        adoptions = list(self._adoptions())
+        return _rendered(
+            "run_report.html",
+            self,
+            run=run,
+            summary=run.summary(),
+            about=scenario and (getdoc(scenario.function) or "").partition("\n")[0],
+            why_not=why_not,
+            usage=run.view(Usage).state(),
+            checks=verify_run(run, scenario.invariants if scenario else (), why_not, None),
+            adoptions=[self._explained(seq) for seq in adoptions[:MAX_EXPLAINED]],
+            adopted=len(adoptions),
+        )
+
+    def _adoptions(self) -> Iterator[int]:
+        """Adopted edits and advice, and the agents who joined for a reason: not the founders."""
+        births = (b.seq for b in self.run.events(AgentBorn) if b.causes or b.data.parent)
+        return merge(self.run.seqs(EditAdopted.tag), self.run.seqs(AdviceAdopted.tag), births)
+
+    def _explained(self, seq: int) -> tuple[int, Explanation, list[Any]]:
+        """An adoption's explanation, with the calls that it names first."""
+        try:
+            explanation = self.explain(seq)
+        except SimledgerError as error:
+            return seq, Explanation(seq, "It cannot be explained.", (), [str(error)]), []
+        named = dict.fromkeys(seq for section in explanation.sections for seq in section.seqs)
+        calls = islice((n for n in named if self.run.is_a(n, LlmCalled)), _MAX_CALLS_QUOTED)
+        return seq, explanation, list(self.run.read(calls, LlmCalled))
+
+
+@dataclass(frozen=True)
+class StudySubject:
+    study: "Study"
+    why_no_figures = "No run of it has finished with a number to plot."
+
+    @property
+    def name(self) -> str:
+        return self.study.name
+
+    def figures(self) -> dict[str, Figure]:
+        return study_figures.figures_of(self.study)
+
+    def tables(self) -> dict[str, Any]:
+        """What the report and the viewer's page both show."""
+        from simledger.studies.presentation import sheet_of
+
+        configs = [condition.config for condition in self.study.conditions]
+        shared = {k: v for k, v in configs[0].items() if all(c.get(k) == v for c in configs)}
+        conditions = {
+            each.name: {"model": each.model}
+            | {key: value for key, value in each.config.items() if key not in shared}
+            for each in self.study.conditions
+        }
+        sheet = sheet_of(self.study)
+        return {"study": self.study, "sheet": sheet, "shared": shared, "conditions": conditions}
+
+    def report(self) -> str:
+        return _rendered("study_report.html", self, **self.tables())
+
+
+def subject_of(
+    name: RunName, scenario: ScenarioName | None, store: StorePath
+) -> RunSubject | StudySubject:
+    try:
+        run = Store(store).open(name)
+    except BadInput:
+        from simledger.studies import load_study, study_names
+
+        if str(name) not in study_names(store):
+            raise
+        return StudySubject(load_study(str(name), store=store))
+    return RunSubject(run, *scenario_at_hand(run, scenario))
+
+
+def _rendered(template: str, subject: RunSubject | StudySubject, **context: Any) -> str:
+    figures = [(figure, *_embedded(figure)) for figure in subject.figures().values()]
+    return environment().get_template(template).render(context, name=subject.name, figures=figures)
+
+
+def _embedded(figure: Figure) -> tuple[str | None, str | None]:
+    """The figure as an image's address, or else why not. In an <img>, SVG can run nothing."""
+    try:
+        return f"data:image/svg+xml;base64,{b64encode(figure.svg().encode()).decode()}", None
+    except FigureFailed as error:
+        return None, str(error)

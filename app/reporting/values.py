@@ -1,0 +1,117 @@
+"""How a value of any shape reads on a page. `templates/values.html` draws each layout."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from simledger.events.encoding import encode
+
+MAX_TEXT_LENGTH = 100_000
+MAX_LEAVES = 12_000  # on one page, of one value
+_ENTRY_LIMITS = (2000, 400, 100, 40, 12, 4)
+_MAX_COLUMNS = 40
+_LONGEST_ROW_OF_NUMBERS = 12
+_SHADES = 8
+_INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`entries` are the first of a container's keys and values, and `more` counts the rest."""
+
+    kind: str
+    entries: Mapping[Any, Any]
+    more: int = 0
+    columns: tuple[Any, ...] = ()
+    largest: float = 0  # in size, among the numbers that are drawn to one scale
+
+
+def layout_of(value: dict[str, Any] | list[Any], limit: int) -> Layout:
+    entries = dict(islice(_keyed(value).items(), limit))
+    items, more = list(entries.values()), len(value) - len(entries)
+    if all(map(is_number, items)):
+        kind = "numbers" if isinstance(value, dict) else "row"
+        is_long = kind == "row" and len(value) > _LONGEST_ROW_OF_NUMBERS
+        return Layout("strip" if is_long else kind, entries, more, largest=_largest(items))
+    if isinstance(value, list) and all(map(_is_short, items)):
+        return Layout("row", entries, more)
+    if all(isinstance(item, dict | list) for item in items) and any(items):
+        rows = {key: _keyed(item) for key, item in entries.items()}
+        columns = tuple(dict.fromkeys(column for row in rows.values() for column in row))
+        if set(columns) <= set(rows):  # as in who trusts whom, where the diagonal may be missing
+            columns = tuple(key for key in rows if key in set(columns))
+        cells = [cell for row in rows.values() for cell in row.values()]
+        is_dense = len(cells) * 4 >= len(rows) * len(columns)
+        is_vectors = len(columns) > _LONGEST_ROW_OF_NUMBERS and isinstance(items[0], list)
+        if len(columns) <= _MAX_COLUMNS and is_dense and not is_vectors:
+            if all(type(cell) is float for cell in cells):
+                return Layout("heat", rows, more, columns, _largest(cells))
+            if all(map(_is_short, cells)):
+                return Layout("table", rows, more, columns)
+    return Layout("fields", entries, more)
+
+
+def entry_limit(value: Any) -> int:
+    """How many entries of each container to show, so that a page stays small."""
+    fitting = (limit for limit in _ENTRY_LIMITS if _room_left(value, limit, MAX_LEAVES) >= 0)
+    return next(fitting, 1)
+
+
+def shade(number: float, largest: float) -> str:
+    """A CSS class: blue above zero and orange below, deeper with size."""
+    depth = round(_SHADES * abs(number) / largest) if largest else 0
+    return f"s{depth}{' below' * (number < 0)}"
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def shown(value: Any) -> str:
+    """A leaf as text."""
+    if isinstance(value, str):
+        rest = len(value) - MAX_TEXT_LENGTH
+        return value if rest <= 0 else f"{value[:MAX_TEXT_LENGTH]}… ({rest:,} more characters)"
+    if isinstance(value, float):
+        return f"{value:.6g}" if abs(value) < 1e5 else f"{value:.15g}"
+    return "–" if value is None else shown(encode(value).decode())
+
+
+def brief(value: Any, length: int = 160) -> str:
+    line = " ".join(shown(value)[: length * 4].split())
+    return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
+def image_in(part: Any) -> str | None:
+    """A message part's picture, if the log holds it. Any other address stays text."""
+    match part:
+        case {"image_url": {"url": str(url)}} if _INLINE_IMAGE.fullmatch(url):
+            return url
+    return None
+
+
+def _keyed(value: dict[str, Any] | list[Any]) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else dict(enumerate(value))
+
+
+def _largest(numbers: Iterable[float]) -> float:
+    return max(map(abs, numbers), default=0)
+
+
+def _is_short(value: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) <= 4 and all(map(is_number, value))
+    if isinstance(value, str):
+        return len(value) <= 60 and "\n" not in value
+    return not isinstance(value, dict)
+
+
+def _room_left(value: Any, limit: int, room: int) -> int:
+    if not isinstance(value, dict | list):
+        return room - 1
+    for item in islice(value.values() if isinstance(value, dict) else value, limit):
+        if (room := _room_left(item, limit, room)) < 0:
+            break
+    return room

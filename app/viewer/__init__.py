@@ -1,0 +1,1 @@
+"""The viewer: a read-only site over a store, served on loopback."""

@@ -1,0 +1,36 @@
+"""Projections at any event of a long log, without folding it from the start each time."""
+
+import threading
+from collections import defaultdict
+from copy import deepcopy
+from typing import Any
+
+from simledger.events.encoding import plain
+from simledger.events.log import Log
+from simledger.projections.projection import Projection
+
+EVERY_EVENTS = 50_000
+
+
+class Checkpoints:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        # The nth has folded the first (n + 1) * EVERY_EVENTS events.
+        self._kept: defaultdict[type[Projection], list[Projection]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    def state(self, kind: type[Projection], at: int) -> Any:
+        """As `simledger.state` gives it, just after event `at`."""
+        passed = at // EVERY_EVENTS
+        with self._lock:
+            kept = self._kept[kind]
+            while len(kept) < passed:
+                kept.append(self._folded(kind, len(kept), (len(kept) + 1) * EVERY_EVENTS - 1))
+        return plain(self._folded(kind, passed, at).state())
+
+    def _folded(self, kind: type[Projection], passed: int, at: int) -> Projection:
+        projection = deepcopy(self._kept[kind][passed - 1]) if passed else kind()
+        handled = (event for event, _ in kind.handlers.values())
+        for record in self._log.events(*handled, start=passed * EVERY_EVENTS, at=at):
+            projection.apply(record)
+        return projection

@@ -1,0 +1,120 @@
+"""The SQL console. Each query has a process of its own, which is what bounds it.
+
+So no query can change what a later one sees, or take the viewer down with it.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import redirect_stdout
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from simledger import api
+from simledger.events.errors import BadInput, SimledgerError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyRelation
+
+MAX_ROWS = 500
+MAX_COLUMNS = 100
+MAX_CELL_LENGTH = 2000
+MAX_QUERY_S = 10.0
+MAX_MEMORY_BYTES = 3 * 2**30
+_MAX_PREPARING_S = 300  # to check the logs and build the views, before the query's clock starts
+_TIMED_OUT = 124
+_ELSEWHERE = "`simledger sql` has no such limit."
+
+_one_at_a_time = threading.Lock()
+
+
+class Question(msgspec.Struct):
+    sql: str
+    store: str
+    runs: list[str]
+    scenario: str | None
+    limit_s: float
+
+
+class Answer(msgspec.Struct):
+    columns: list[str] = []
+    numeric: list[bool] = []
+    rows: list[tuple[str | None, ...]] = []
+    more: bool = False
+    problem: str | None = None
+
+
+def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
+    question = msgspec.json.encode(Question(sql, store, runs, scenario, MAX_QUERY_S))
+    too_slow = Answer(problem=f"The query was stopped after {MAX_QUERY_S:g} s. {_ELSEWHERE}")
+    with _one_at_a_time, TemporaryDirectory(prefix="simledger-") as scratch:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", __name__],
+                input=question,
+                stdout=subprocess.PIPE,
+                # Each of numpy's threads would reserve memory that counts against the limit.
+                env=os.environ | {"TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"},
+                timeout=_MAX_PREPARING_S + MAX_QUERY_S,
+            )
+        except subprocess.TimeoutExpired:
+            return Answer(problem=f"Reading the logs took too long. {_ELSEWHERE}")
+    if done.returncode == 0:
+        return msgspec.json.decode(done.stdout, type=Answer)
+    crashed = Answer(problem="The query's process ended early. See the viewer's terminal.")
+    return too_slow if done.returncode == _TIMED_OUT else crashed
+
+
+def _answer(question: Question) -> Answer:
+    from duckdb import OutOfMemoryException, PermissionException, StatementType
+
+    with api.database(question.store, question.runs or None, question.scenario) as database:
+        database.connection.execute(
+            f"SET threads = 2; SET memory_limit = '{MAX_MEMORY_BYTES // 2}B';"
+            f"SET max_temp_directory_size = '{MAX_MEMORY_BYTES}B'"
+        )
+        with database.confined(question.sql) as connection:
+            _start_limits(question.limit_s)
+            kinds = [statement.type for statement in connection.extract_statements(question.sql)]
+            if kinds not in ([StatementType.SELECT], [StatementType.MULTI]):  # a PIVOT is MULTI
+                raise BadInput("The console only reads. Give it one SELECT, SHOW or DESCRIBE.")
+            try:
+                return _first_rows(connection.sql(question.sql))
+            except PermissionException:
+                raise BadInput("The console reads the store's views, and no file.") from None
+            except (OutOfMemoryException, MemoryError):
+                raise BadInput(f"The query needs too much memory. {_ELSEWHERE}") from None
+
+
+def _first_rows(relation: "DuckDBPyRelation | None") -> Answer:
+    """DuckDB spells and cuts each cell, so nothing large ever becomes a Python object."""
+    if relation is None or len(relation.columns) > MAX_COLUMNS:
+        raise BadInput(f"The console shows from 1 to {MAX_COLUMNS} columns. {_ELSEWHERE}")
+    places = range(1, len(relation.columns) + 1)
+    cut = ", ".join(f"left(#{place}::VARCHAR, {MAX_CELL_LENGTH + 1})" for place in places)
+    rows = relation.limit(MAX_ROWS + 1).project(cut).fetchall()
+    numeric = [kind.id.endswith(("int", "integer", "double", "decimal")) for kind in relation.types]
+    return Answer(relation.columns, numeric, rows[:MAX_ROWS], more=len(rows) > MAX_ROWS)
+
+
+def _start_limits(limit_s: float) -> None:
+    """DuckDB's own limits miss some work, such as building one huge string."""
+    watchdog = threading.Timer(limit_s, os._exit, [_TIMED_OUT])
+    watchdog.daemon = True
+    watchdog.start()
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):  # a scenario's file may print as it loads
+        try:
+            answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
+        except SimledgerError as error:
+            answer = Answer(problem=str(error)[:MAX_CELL_LENGTH])
+    sys.stdout.buffer.write(msgspec.json.encode(answer))

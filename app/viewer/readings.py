@@ -1,0 +1,52 @@
+"""Slow reading done once, in the background, and again only when its files change."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass
+class Reading(Generic[T]):
+    stamp: object  # of the files, from just before it began
+    earlier: T | None  # what the reading before it gave
+    future: Future[T] = field(default_factory=Future)
+
+    def within(self, patience_s: float) -> T | None:
+        """The result, unless it takes longer. The reading goes on meanwhile."""
+        return self.future.result() if wait([self.future], patience_s).done else None
+
+    def fulfil(self, read: Callable[[], T]) -> None:
+        try:
+            self.future.set_result(read())
+        except Exception as error:
+            self.future.set_exception(error)
+
+
+class Readings(Generic[T]):
+    def __init__(self) -> None:
+        self._latest: dict[str, Reading[T]] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._latest
+
+    def of(self, name: str, stamp: object, read: Callable[[], T]) -> Reading[T]:
+        with self._lock:
+            last = self._latest.get(name)
+            if last and (last.stamp == stamp or not last.future.done()):
+                return last
+            earlier = last.future.result() if last and not last.future.exception() else None
+            reading = self._latest[name] = Reading(stamp, earlier)
+        # A daemon, so that Ctrl-C need not wait for a long log.
+        threading.Thread(target=reading.fulfil, args=[read], daemon=True).start()
+        return reading
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -1,0 +1,143 @@
+"""The pages of one run: its overview, timeline, events and state."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import JSONResponse, RedirectResponse
+from pydantic import NonNegativeInt
+
+from simledger.events.core import LlmCalled
+from simledger.events.errors import SimledgerError, unknown
+from simledger.projections.projection import Projection
+from simledger.projections.usage import Usage
+from simledger.replay.explanation import Explanation
+from simledger.replay.recording import Recording
+from simledger.replay.why import seq_of
+from simledger.viewer.downloads import figure_file, report_file
+from simledger.viewer.pages import TheShelf, address, page
+from simledger.viewer.search import PAGE_EVENTS, Filter, page_of
+from simledger.viewer.shelf import Shelf, Snapshot
+
+CHECK_PATIENCE_S = 0.5
+_MAX_CAUSES = 1000
+_SHOWN_ANYWAY = ("Event", "Causes")  # sections of an explanation
+
+router = APIRouter(prefix="/runs/{name}")
+
+
+@router.get("")
+def overview(name: str, shelf: TheShelf) -> Response:
+    if not (shot := shelf.within(name, CHECK_PATIENCE_S)):
+        return _while_checking(shelf, name)
+    usage = shot.states.state(Usage, len(shot.run) - 1)
+    return _run_page("overview.html", shot, usage=usage, subject=shot.subject)
+
+
+@router.get("/events")
+def timeline(
+    name: str,
+    shelf: TheShelf,
+    type: str = "",
+    actor: str = "",
+    text: str = "",
+    cites: NonNegativeInt | None = None,
+    start: Annotated[NonNegativeInt, Query(alias="from")] = 0,
+    before: NonNegativeInt | Literal["end"] | None = None,
+) -> Response:
+    filter = Filter(type, actor.strip(), text, cites)
+    is_first_page = filter == Filter() and not start and before is None
+    if not (shot := shelf.within(name, CHECK_PATIENCE_S) if is_first_page else shelf.open(name)):
+        return _while_checking(shelf, name)
+    if before is None:
+        found = page_of(shot.run, filter, start if cites is None else max(start, cites + 1))
+    else:
+        found = page_of(
+            shot.run, filter, len(shot.run) if before == "end" else before, backward=True
+        )
+    counts = {tag: len(seqs) for tag, seqs in sorted(shot.run.index.seqs_by_type.items())}
+    return _run_page("timeline.html", shot, found=found, filter=asdict(filter), counts=counts)
+
+
+@router.get("/events/{seq:int}.json")
+def event_line(name: str, seq: int, shelf: TheShelf) -> Response:
+    return Response(next(shelf.open(name).run.lines([seq])), media_type="application/json")
+
+
+@router.get("/events/{seq:int}")
+def event(name: str, seq: int, shelf: TheShelf) -> Response:
+    shot = shelf.open(name)
+    run, record = shot.run, shot.run[seq]
+    try:
+        explanation = shot.subject.explain(seq)
+    except SimledgerError as error:
+        explanation = Explanation(seq, "This event cannot be explained.", (), [str(error)])
+    call = run.get(seq, LlmCalled).data if run.is_a(seq, LlmCalled) else None
+    sections = [each for each in explanation.sections if each.title not in _SHOWN_ANYWAY]
+    return _run_page(
+        "event.html",
+        shot,
+        event=record,
+        explanation=explanation,
+        sections=[] if call else sections,
+        call=call,
+        receipt=call and shot.receipts.get((call.request, call.sample)),
+        causes=list(run.read(record.causes[:_MAX_CAUSES])),
+        effects=page_of(run, Filter(cites=seq), seq + 1),
+    )
+
+
+@router.get("/why")
+def why(name: str, subject: str, shelf: TheShelf) -> Response:
+    seq = seq_of(shelf.open(name).run, subject.strip().removeprefix("#"))
+    return RedirectResponse(address("runs", name, "events", seq))
+
+
+@router.get("/state")
+def state(
+    name: str,
+    shelf: TheShelf,
+    of: str = "",
+    at: NonNegativeInt | None = None,
+    format: Literal["html", "json"] = "html",
+) -> Response:
+    shot = shelf.open(name)
+    known = shot.projections or {Usage.name: Usage}
+    if of and of not in known:
+        raise unknown("projection", of, known)
+    kind, moment = known[of or next(iter(known))], shot.run[-1 if at is None else at]
+    value = shot.states.state(kind, moment.seq)
+    if format == "json":
+        return JSONResponse(value)
+    changes = _changes_around(shot.run, kind, moment.seq)
+    return _run_page(
+        "state.html", shot, known=known, kind=kind, event=moment, state=value, changes=changes
+    )
+
+
+@router.get("/figure")
+def figure(name: str, of: str, shelf: TheShelf, format: str = "svg") -> Response:
+    shot = shelf.open(name)
+    return figure_file(shot.subject, of, format, shot.drawn)
+
+
+@router.get("/report")
+def report(name: str, shelf: TheShelf) -> Response:
+    return report_file(shelf.open(name).subject)
+
+
+def _changes_around(run: Recording, kind: type[Projection], at: int) -> list[int | None]:
+    """The nearest events before and after `at` that the projection folds in."""
+    streams = [run.seqs(tag) for tag in kind.handlers]
+    earlier = [seqs[place - 1] for seqs in streams if (place := bisect_left(seqs, at))]
+    later = [seqs[place] for seqs in streams if (place := bisect_right(seqs, at)) < len(seqs)]
+    return [max(earlier, default=None), min(later, default=None)]
+
+
+def _while_checking(shelf: Shelf, name: str) -> Response:
+    return page("checking.html", name=name, events=shelf.first_events(name, PAGE_EVENTS))
+
+
+def _run_page(template: str, shot: Snapshot, **context: Any) -> Response:
+    return page(template, name=shot.run.name, run=shot.run, summary=shot.summary, **context)

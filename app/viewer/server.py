@@ -1,0 +1,66 @@
+"""The site as a FastAPI application, and serving it on loopback."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from simledger.events.errors import BadInput, SimledgerError
+from simledger.reporting.html import STYLE
+from simledger.viewer import run_pages, store_pages
+from simledger.viewer.guard import guard
+from simledger.viewer.pages import page
+from simledger.viewer.shelf import Shelf
+
+HOST, USUAL_PORT = "127.0.0.1", 7373
+
+
+def site_of(shelf: Shelf) -> FastAPI:
+    site = FastAPI(openapi_url=None)  # its pages of documentation would load from a CDN
+    site.state.shelf = shelf
+    site.middleware("http")(guard)
+    site.include_router(store_pages.router)
+    site.include_router(run_pages.router)
+    site.get("/style.css")(lambda: FileResponse(STYLE))
+    site.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    for kind in (SimledgerError, OSError, RequestValidationError, HTTPException):
+        site.add_exception_handler(kind, _problem)
+    return site
+
+
+def serve(shelf: Shelf, port: int | None, announce: Callable[[str], None]) -> None:
+    """Blocks until Ctrl-C. `announce` gets the address once it takes connections."""
+    config = uvicorn.Config(
+        site_of(shelf), log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
+    )
+    with _listener(port) as listener, suppress(KeyboardInterrupt):
+        announce(f"http://{HOST}:{listener.getsockname()[1]}/")
+        uvicorn.Server(config).run([listener])
+
+
+def _listener(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server((HOST, USUAL_PORT if port is None else port))
+    except OSError:
+        if port is None:
+            return socket.create_server((HOST, 0))
+        raise BadInput(f"Port {port} is taken or not allowed. Choose another.") from None
+
+
+def _problem(_: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            wrong = error.errors()[0]
+            status, text = 400, f"In the address, {wrong['loc'][1]} is wrong. {wrong['msg']}."
+        case HTTPException():
+            status, text = error.status_code, f"{error.detail}."
+        case _:
+            status, text = 404 if isinstance(error, BadInput) else 500, str(error)
+    return page("problem.html", status, problem=text)

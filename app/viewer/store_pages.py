@@ -1,0 +1,142 @@
+"""The pages over many runs: the list, studies, two runs side by side, and the console."""
+
+import time
+from itertools import zip_longest
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+from pydantic import NonNegativeInt
+
+from simledger.events.errors import SimledgerError, unknown
+from simledger.replay.comparison import compare
+from simledger.replay.recording import Recording
+from simledger.reporting.subjects import StudySubject
+from simledger.viewer import console
+from simledger.viewer.downloads import figure_file, report_file
+from simledger.viewer.pages import TheShelf, page
+from simledger.viewer.search import PAGE_EVENTS, Event
+from simledger.viewer.shelf import Shelf
+
+PAGE_RUNS = 100
+LIST_PATIENCE_S = 0.6
+_EVENTS_BEFORE_PARTING = 3
+
+EXAMPLES = {
+    "Every view": "SHOW TABLES",
+    "Runs and their results": "SELECT run, scenario, model, seed, cost, results\nFROM runs",
+    "Calls by outcome": "SELECT run, model, outcome, count(*) AS calls, sum(cost) AS cost\n"
+    "FROM calls\nGROUP BY ALL\nORDER BY ALL",
+    "The longest replies": "SELECT run, seq, actor, reply\n"
+    "FROM calls\nORDER BY length(reply) DESC\nLIMIT 20",
+    "Decisions": "SELECT run, seq, data ->> 'kind' AS kind, data ->> 'subject' AS subject,\n"
+    "    data -> 'computed' AS computed\nFROM events\nWHERE type = 'decision.made'",
+    "Final balances": "SELECT run, account, arg_max(balance, seq) AS balance, max(seq) AS seq\n"
+    "FROM wealth_history\nGROUP BY ALL\nORDER BY run, balance DESC",
+}
+
+router = APIRouter()
+
+
+@router.get("/")
+def index(
+    shelf: TheShelf, named: str = "", start: Annotated[NonNegativeInt, Query(alias="from")] = 0
+) -> Response:
+    names = [name for name in shelf.names() if named.strip().casefold() in name.casefold()]
+    deadline = time.monotonic() + LIST_PATIENCE_S
+    rows = [_listed(shelf, name, deadline) for name in names[start : start + PAGE_RUNS]]
+    return page(
+        "index.html",
+        store=shelf.store.path,
+        runs=rows,
+        names=names,
+        named=named,
+        start=start,
+        per_page=PAGE_RUNS,
+        studies=[_study_listed(shelf, name, deadline) for name in shelf.studies()],
+    )
+
+
+@router.get("/studies/{name}")
+def study(name: str, shelf: TheShelf) -> Response:
+    subject = _study(shelf, name)
+    return page("study.html", name=name, figures=subject.figures(), **subject.tables())
+
+
+@router.get("/studies/{name}/figure")
+def study_figure(name: str, of: str, shelf: TheShelf, format: str = "svg") -> Response:
+    return figure_file(_study(shelf, name), of, format, {})
+
+
+@router.get("/studies/{name}/report")
+def study_report(name: str, shelf: TheShelf) -> Response:
+    return report_file(_study(shelf, name))
+
+
+@router.get("/compare")
+def side_by_side(
+    shelf: TheShelf,
+    a: str = "",
+    b: str = "",
+    start: Annotated[NonNegativeInt | None, Query(alias="from")] = None,
+) -> Response:
+    context = {"names": shelf.names(), "a": a, "b": b}
+    if not (a and b):
+        return page("compare.html", comparison=None, **context)
+    left, right = shelf.open(a), shelf.open(b)
+    kinds = (kind for name, kind in left.projections.items() if name in right.projections)
+    comparison = compare(left.run, right.run, kinds)
+    if start is None:
+        start = max((comparison.parted_at or 0) - _EVENTS_BEFORE_PARTING, 0)
+    return page(
+        "compare.html",
+        comparison=comparison,
+        pairs=list(zip_longest(_events_from(left.run, start), _events_from(right.run, start))),
+        searched=range(start, start + PAGE_EVENTS),
+        total=max(len(left.run), len(right.run)),
+        **context,
+    )
+
+
+@router.get("/sql")
+def sql(shelf: TheShelf, q: str = "", run: str = "") -> Response:
+    names, answer = shelf.names(), None
+    if run and run not in names:
+        raise unknown("run", run, names)
+    if q.strip():
+        answer = console.ask(q, str(shelf.store.path), shelf.sources(run), shelf.scenario)
+    return page(
+        "sql.html",
+        400 if answer and answer.problem else 200,
+        q=q,
+        run=run,
+        names=names,
+        answer=answer,
+        examples=EXAMPLES,
+        limits=console,
+    )
+
+
+def _listed(shelf: Shelf, name: str, deadline: float) -> dict[str, Any]:
+    """What is not checked by the deadline comes when the page next asks."""
+    try:
+        shot = shelf.within(name, max(deadline - time.monotonic(), 0))
+    except (SimledgerError, OSError) as error:
+        return {"run": name, "status": "damaged", "problem": str(error)}
+    return shot.summary if shot else {"run": name, "status": "checking"}
+
+
+def _study_listed(shelf: Shelf, name: str, deadline: float) -> dict[str, Any]:
+    try:
+        reading = shelf.study(name)
+        study = reading.within(max(deadline - time.monotonic(), 0)) or reading.earlier
+    except (SimledgerError, OSError) as error:
+        return {"name": name, "status": "damaged", "problem": str(error)}
+    return {"name": name, "status": study.status if study else "checking", "study": study}
+
+
+def _study(shelf: Shelf, name: str) -> StudySubject:
+    return StudySubject(shelf.study(name).future.result())
+
+
+def _events_from(run: Recording, start: int) -> list[Event]:
+    return list(run.read(range(start, min(start + PAGE_EVENTS, len(run)))))
