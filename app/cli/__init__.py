@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from simledger.cli import auditing, demo, reading, running
+from simledger.cli import auditing, demo, reading, running, studying, viewing
 from simledger.cli.terminal import printable
 from simledger.events.errors import SimledgerError
 
@@ -23,6 +23,8 @@ for command in (
     running.run,
     running.resume,
     running.fork,
+    studying.sweep,
+    studying.results,
     auditing.replay,
     auditing.verify,
     auditing.why,
@@ -33,6 +35,9 @@ for command in (
     reading.show,
     reading.pack,
     reading.scenarios,
+    viewing.figures,
+    viewing.report,
+    viewing.view,
 ):
     app.command()(command)
 

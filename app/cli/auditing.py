@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from typer import Argument, Exit, Option
 
@@ -11,18 +11,33 @@ from simledger import api
 from simledger.cli import options as flags
 from simledger.cli.displays import say_comparison, say_differences, say_explanation
 from simledger.cli.options import Format, access_from, models_from
+from simledger.cli.study_displays import say_audit
+from simledger.cli.studying import study_called
 from simledger.cli.terminal import progress, say, say_json, say_table
 from simledger.engine.access import Access
+from simledger.events.errors import BadInput
+from simledger.studies import Study, replay_study, verify_study
+from simledger.studies.audit import StudyAudit
+
+RunOrStudy = Annotated[
+    str, Argument(metavar="RUN", help="A run's name or path, or a study's name.")
+]
 
 
 def replay(
-    run: flags.RunArgument,
+    run: RunOrStudy,
     scenario: flags.ScenarioFlag = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the log that it makes.")] = None,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Run the code again with no model, and compare every byte."""
+    if study := study_called(run, store):
+        if out:
+            raise BadInput("--out writes one log. Name one of the study's runs.")
+        with redirect_stdout(sys.stderr):
+            audit = replay_study(study, scenario)
+        _end_audit(study, audit, "replay to the same bytes, with no model called", format)
     with redirect_stdout(sys.stderr):
         replayed = api.replay(run, scenario, store=store, out=out)
     if format is Format.JSON:
@@ -34,13 +49,15 @@ def replay(
 
 
 def verify(
-    run: flags.RunArgument,
+    run: RunOrStudy,
     head: Annotated[str | None, Option(metavar="HASH", help="The head that it must have.")] = None,
     scenario: flags.ScenarioFlag = None,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Check a run's chain, ending and invariants."""
+    if study := study_called(run, store):
+        _end_audit(study, verify_study(study, head=head, scenario=scenario), "are sound", format)
     report = api.verify(run, head=head, scenario=scenario, store=store)
     if format is Format.JSON:
         say_json(report)
@@ -119,3 +136,11 @@ def diff(
     """Show how two runs differ, and where they part."""
     comparison = api.diff(a, b, scenario=scenario, store=store)
     (say_json if format is Format.JSON else say_comparison)(comparison)
+
+
+def _end_audit(study: Study, audit: StudyAudit, verdict: str, format: Format) -> NoReturn:
+    if format is Format.JSON:
+        say_json(audit)
+    else:
+        say_audit(study, audit, verdict)
+    raise Exit(0 if audit else 1)

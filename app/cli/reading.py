@@ -11,13 +11,15 @@ from simledger.cli import options as flags
 from simledger.cli.displays import say_headline, say_results
 from simledger.cli.exports import RowFormat, export, format_for
 from simledger.cli.options import Format
-from simledger.cli.terminal import cell, dollars, json_text, say, say_fields, say_json, say_table
+from simledger.cli.terminal import cell, json_text, say, say_fields, say_json, say_table
 from simledger.definition import Scenario
+from simledger.engine.access import dollars
 from simledger.events.encoding import plain
 from simledger.events.errors import SimledgerError
 from simledger.projections.usage import Usage
 from simledger.replay.differences import flattened
 from simledger.replay.store import Store, check_output
+from simledger.studies import study_names
 
 OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write to this file.")]
 
@@ -81,6 +83,8 @@ def ls(store: flags.StoreFlag = None, format: flags.FormatFlag = Format.TEXT) ->
         say_table([_listed(row) for row in rows])
         for problem in problems:
             say(problem, "red")
+        if studies := study_names(store):
+            say(f"Studies, for `simledger results`: {', '.join(studies)}")
     else:
         say(f"There are no runs in {runs.path}. Try `simledger demo`.")
     raise Exit(1 if problems else 0)

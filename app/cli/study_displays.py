@@ -1,0 +1,166 @@
+"""How a study's table, estimate and audit reach a terminal or a file."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
+from enum import StrEnum
+from pathlib import Path
+
+from simledger.cli.exports import RowFormat, export
+from simledger.cli.terminal import printable, say, say_json, say_table
+from simledger.engine.access import dollars
+from simledger.events.errors import BadInput
+from simledger.replay.store import check_output
+from simledger.studies import Study, presentation
+from simledger.studies.audit import StudyAudit
+from simledger.studies.design import read_design, shipped
+from simledger.studies.estimating import BYTES_PER_TOKEN, Estimate
+from simledger.studies.results import Row
+
+_MAX_NAMED_FAULTS = 20
+
+
+class StudyFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+    LATEX = "latex"
+    CSV = "csv"
+    PARQUET = "parquet"
+
+
+_SUFFIXES = {"txt": "text", "md": "markdown", "tex": "latex"}
+
+
+def format_for(out: Path | None, chosen: StudyFormat | None) -> StudyFormat:
+    """Called before any cell runs, so that a mistake here costs nothing."""
+    if out is None:
+        if chosen is StudyFormat.PARQUET:
+            raise BadInput("Parquet is not text. Name a file with --out FILE.parquet.")
+        return chosen or StudyFormat.TEXT
+    check_output(out)
+    suffix = out.suffix.lower().lstrip(".")
+    if suffix in ("toml", "py"):
+        raise BadInput(f"{out} could be the study or its scenario. Choose another file.")
+    try:
+        return chosen or StudyFormat(_SUFFIXES.get(suffix, suffix))
+    except ValueError:
+        raise BadInput(
+            f"End {out} in .md, .tex, .csv, .parquet or .json, or give --format."
+        ) from None
+
+
+def write_results(study: Study, rows: Sequence[Row], format: StudyFormat, out: Path | None) -> None:
+    is_bare = format in (StudyFormat.CSV, StudyFormat.PARQUET)
+    if is_bare:
+        _export(rows, RowFormat(format), out)
+    else:
+        with ExitStack() as stack:
+            if out:
+                stack.enter_context(
+                    redirect_stdout(stack.enter_context(out.open("w", -1, "utf-8")))
+                )
+            _print(study, rows, format)
+    if is_bare or out:  # the gaps must not go unseen
+        for gap in presentation.gaps_of(study):
+            print(printable(gap), file=sys.stderr)
+
+
+def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
+    if format is StudyFormat.JSON:
+        say_json(estimate)
+        return
+    say(f"{estimate.study}: {estimate.cells:,} cells, {estimate.to_run:,} still to run", "bold")
+    lines = [(row.condition, row.model, len(row.runs), row) for row in estimate.conditions]
+    say_table(
+        [
+            {"condition": condition, "model": model, "cells": cells, "to run": row.to_run}
+            | {"calls": row.calls, "tokens in": row.input_tokens, "tokens out": row.output_tokens}
+            | {"cost": None if row.calls is None else dollars(row.usd)}
+            for condition, model, cells, row in (*lines, ("total", "", estimate.cells, estimate))
+        ]
+    )
+    for problem in dict.fromkeys(row.problem for row in estimate.conditions if row.problem):
+        say(f"A rehearsal with the rule-based players gave no estimate. {problem}", "red")
+    say(
+        "No server was asked. The counts come from one rule-based run of each condition, "
+        f"at {BYTES_PER_TOKEN} bytes a token."
+    )
+    if estimate.usd_at_caps:
+        say(
+            "A language model may write more, think, and be asked again. If every reply ran to its "
+            f"cap, these calls would cost {dollars(estimate.usd_at_caps)}. Set a --budget."
+        )
+    elif estimate.usd is None and estimate.calls is not None:
+        say("A model has no known price. Give it one with --price MODEL=IN,OUT.")
+
+
+def say_shipped(format: StudyFormat) -> None:
+    designs = {name: read_design(file) for name, file in shipped().items()}
+    rows = [{"study": name, "about": design.about} for name, design in designs.items()]
+    if format is StudyFormat.JSON:
+        say_json([row | {"file": str(shipped()[row["study"]])} for row in rows])
+    else:
+        say_table(rows)
+        say("Run one with `simledger sweep NAME`, or give a TOML file of your own.")
+
+
+def say_audit(study: Study, audit: StudyAudit, verdict: str) -> None:
+    """`verdict` says what holds of every cell if no check failed."""
+    found = [(study.name, check) for check in audit.checks]
+    found += [(cell.run, check) for cell in audit.cells for check in cell.checks]
+    if audit:
+        say(f"{study.name}: all {len(audit.cells):,} cells {verdict}.", "bold green")
+    else:
+        say(f"{study.name} FAILS.", "bold red")
+    counts = Counter((check.status, check.name) for _, check in found)
+    rows = [{"status": status, "check": name, "times": n} for (status, name), n in counts.items()]
+    say_table(rows, indent=2)
+    for reason in [check.detail for _, check in found if check.status == "skipped"][:1]:
+        say(reason)
+    faults = [(name, check) for name, check in found if check.status == "failed"]
+    for name, check in faults[:_MAX_NAMED_FAULTS]:
+        say(f"{name}: {check.name}", "red")
+        say(check.detail, indent=2)
+    if len(faults) > _MAX_NAMED_FAULTS:
+        say("--format json lists the rest.")
+    if failed := study.progress.get("failed"):
+        say(f"{failed:,} of its cells ended in an error of their scenario.")
+    say(f"head {audit.head}")
+
+
+def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
+    if format is StudyFormat.MARKDOWN:
+        print(printable(presentation.markdown(study, rows, runs=True)), end="")
+        return
+    if format is StudyFormat.LATEX:
+        print(printable(presentation.latex(study, rows)), end="")
+        return
+    sheet = presentation.sheet_of(study, rows)
+    if format is StudyFormat.JSON:
+        about = {"study": study.name, "scenario": study.scenario, "status": study.status}
+        about |= {"model": study.models, "head": study.head}
+        parts = {"cost": study.cost, "notes": sheet.notes, "results": rows, "cells": study.cells}
+        say_json(about | parts)
+        return
+    say(sheet.title, "bold")
+    lines = [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
+    for measure in dict.fromkeys(row.measure for row in rows):
+        own = [line for line in lines if line["measure"] == measure]
+        shown = [n for n in sheet.columns[2:] if any(line[n] != presentation.NONE for line in own)]
+        say()
+        say_table([{measure: line["condition"]} | {n: line[n] for n in shown} for line in own])
+    say()
+    for note in sheet.notes:
+        say(note)
+    say(f"{sum(cell.calls for cell in study.cells):,} calls, {dollars(study.cost)}")
+    say(f"head {study.head}")
+
+
+def _export(rows: Sequence[Row], format: RowFormat, out: Path | None) -> None:
+    from simledger.projections.database import Database
+    from simledger.studies.tables import results_table
+
+    with Database([], {"results": results_table(lambda: rows)}) as database:
+        export(database, "FROM results", format, out)

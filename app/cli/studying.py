@@ -1,0 +1,169 @@
+"""The commands of a study: sweep and results."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from simledger import studies
+from simledger.cli import options as flags
+from simledger.cli.options import access_from, models_from, settings_from, split
+from simledger.cli.study_displays import (
+    StudyFormat,
+    format_for,
+    say_estimate,
+    say_shipped,
+    write_results,
+)
+from simledger.engine.access import Access, dollars
+from simledger.events.errors import BadInput
+from simledger.replay.store import Store
+from simledger.studies.coordinator import Progress
+from simledger.studies.planning import Changes
+from simledger.studies.sweeping import StudyStopped
+
+_PLAIN_PROGRESS_EVERY_S = 10
+
+TableFormatFlag = Annotated[
+    StudyFormat | None,
+    Option("--format", case_sensitive=False, help="Else by --out's suffix, else text."),
+]
+OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write the table here.")]
+
+
+def sweep(
+    study: Annotated[
+        str | None, Argument(help="A TOML file, or a shipped study. With none, lists those.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only list the cells, and estimate their cost.")
+    ] = False,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Cells at once. Else one for each core.")
+    ] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the cells on this Dask scheduler.")
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The study's name. Else its file's.")
+    ] = None,
+    seeds: Annotated[
+        str | None, Option(metavar="1-5,42", help="In place of the file's seeds.")
+    ] = None,
+    set_: flags.SetFlag = None,
+    model: flags.ModelFlag = None,
+    embedder: flags.EmbedderFlag = None,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Run failed cells again, with their paid replies.")
+    ] = False,
+    base_url: flags.BaseUrlFlag = None,
+    switch_endpoint: flags.SwitchFlag = False,
+    api_key_env: flags.KeyEnvFlag = None,
+    concurrency: flags.ConcurrencyFlag = Access.concurrency,
+    max_calls: flags.MaxCallsFlag = None,
+    budget: flags.BudgetFlag = None,
+    price: flags.PriceFlag = None,
+    timeout: flags.TimeoutFlag = Access.timeout_s,
+    retries: flags.RetriesFlag = Access.retries,
+    store: flags.StoreFlag = None,
+    format: TableFormatFlag = None,
+    out: OutFlag = None,
+) -> None:
+    """Run a study's conditions × seeds, and print its table."""
+    chosen = format_for(out, format)
+    if (dry_run or study is None) and (out or chosen not in (StudyFormat.TEXT, StudyFormat.JSON)):
+        raise BadInput("No study runs, so there is no table to write. Use --format text or json.")
+    if study is None:
+        say_shipped(chosen)
+        return
+    config, models = settings_from(None, set_), models_from(model)
+    changes = Changes(name=name, config=config, seeds=seeds, model=models, embedder=embedder)
+    access: Any = access_from(
+        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
+    )
+    if dry_run:
+        with redirect_stdout(sys.stderr):
+            where = {"store": store, "base_url": base_url, "prices": access["prices"]}
+            estimate = studies.estimate(study, workers=workers, **where, **changes)
+        say_estimate(estimate, chosen)
+        return
+    try:
+        with _progress() as show:
+            swept = studies.sweep(
+                study,
+                workers=workers,
+                cluster=cluster,
+                retry_failed=retry_failed,
+                switch_endpoint=switch_endpoint,
+                store=store,
+                progress=show,
+                **changes,
+                **access,
+            )
+    except StudyStopped as stop:
+        write_results(stop.study, stop.study.rows(), chosen, out)
+        raise
+    write_results(swept, swept.rows(), chosen, out)
+    if "failed" in swept.progress:
+        print("Mend the cause, then sweep again with --retry-failed.", file=sys.stderr)
+    raise Exit(0 if swept.status == "finished" else 1)
+
+
+def results(
+    study: Annotated[str, Argument(help="A study in the store.")],
+    measure: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Show this measure. May be repeated.")
+    ] = None,
+    baseline: Annotated[
+        list[str] | None, Option(metavar="FACTOR=V", help="Compare with this. May be repeated.")
+    ] = None,
+    store: flags.StoreFlag = None,
+    format: TableFormatFlag = None,
+    out: OutFlag = None,
+) -> None:
+    """Print a study's table as it stands, running nothing."""
+    chosen = format_for(out, format)
+    opened = studies.load_study(_name_in(study, store) or study, store=store)
+    where = dict(split(each, "--baseline", "FACTOR=VALUE") for each in baseline or ())
+    write_results(opened, opened.rows(measure, where), chosen, out)
+
+
+def study_called(text: str, store: Path | None) -> studies.Study | None:
+    """For the commands that take a run or a study. A run comes first."""
+    name = None if text in Store(store) else _name_in(text, store)
+    return None if name is None else studies.load_study(name, store=store)
+
+
+def _name_in(text: str, store: Path | None) -> str | None:
+    """A study's file stands for the study that is named after it."""
+    name = Path(text).stem if text.lower().endswith(".toml") else text
+    return name if name in studies.study_names(store) else None
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[Progress], None]]:
+    """A live line on stderr, or a plain one every ten seconds."""
+    from rich.console import Console
+
+    screen = Console(stderr=True, markup=False, highlight=False)
+    due = time.monotonic() + _PLAIN_PROGRESS_EVERY_S
+
+    def show(progress: Progress) -> None:
+        nonlocal due
+        unfinished = f", {progress.unfinished:,} failed or stopped" if progress.unfinished else ""
+        usd = f", {dollars(progress.usd)}" if progress.usd else ""
+        line = (
+            f"{progress.finished:,} of {progress.cells:,} cells finished{unfinished}, "
+            f"{progress.running} running, {progress.calls:,} calls{usd}"
+        )
+        status.update(line)
+        if not screen.is_terminal and time.monotonic() >= due:
+            due += _PLAIN_PROGRESS_EVERY_S
+            print(line, file=sys.stderr)
+
+    with screen.status("starting") as status, redirect_stdout(sys.stderr):
+        yield show

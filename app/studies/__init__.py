@@ -1,0 +1,17 @@
+"""Studies: conditions × seeds from one file. `docs/studies.md` is the manual."""
+
+from simledger.studies.audit import replay_study, verify_study
+from simledger.studies.estimating import estimate
+from simledger.studies.manifest import study_names
+from simledger.studies.study import Study, load_study
+from simledger.studies.sweeping import sweep
+
+__all__ = [
+    "Study",
+    "estimate",
+    "load_study",
+    "replay_study",
+    "study_names",
+    "sweep",
+    "verify_study",
+]

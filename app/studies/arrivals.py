@@ -1,0 +1,67 @@
+"""A run's folder in transit. It enters the store only once it has been verified here."""
+
+import shutil
+from pathlib import Path
+
+from simledger.definition import Scenario
+from simledger.engine.journal import JOURNAL, write_whole
+from simledger.events.errors import DamagedLog
+from simledger.replay.checks import verify_run
+from simledger.replay.recording import EVENTS, Recording
+from simledger.replay.store import is_name
+from simledger.studies.manifest import StudyFolder
+from simledger.studies.orders import Order
+
+Files = dict[str, bytes]
+
+_LOCAL = {"lock", "cache"}
+
+
+def files_in(folder: Path) -> Files:
+    paths = folder.iterdir() if folder.is_dir() else ()
+    plain = (path for path in paths if path.is_file() and not path.is_symlink())
+    return {path.name: path.read_bytes() for path in plain if _travels(path.name)}
+
+
+def unpack(files: Files, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for name in filter(_travels, files):
+        write_whole(folder / name, [files[name]])
+
+
+def receive(files: Files, order: Order, scenario: Scenario, study: StudyFolder) -> None:
+    """What fails a check stays in the study's folder, since its replies were paid for."""
+    arrived, home = study.path / "arrived" / order.run, order.store / order.run
+    shutil.rmtree(arrived, ignore_errors=True)
+    unpack(files, arrived)
+    run = Recording(arrived / EVENTS, order.run, None)
+    try:
+        _verify(run, order, scenario)
+    except DamagedLog as error:
+        raise DamagedLog(f"{error} It is kept in {arrived}.") from None
+    if order.run not in study.store:
+        arrived.rename(home)
+        return
+    before = study.store.open(order.run)
+    with before.writing():
+        if len(run) < len(before) or run[len(before) - 1].hash != before.head:
+            raise DamagedLog(f"It does not continue the log in the store. It is kept in {arrived}.")
+        # The log goes last and the old journal after it, so that a crash here loses no reply.
+        for path in sorted(arrived.iterdir(), key=lambda path: path.name == EVENTS):
+            path.replace(home / path.name)
+        if JOURNAL not in files:
+            (home / JOURNAL).unlink(missing_ok=True)
+    arrived.rmdir()
+
+
+def _verify(run: Recording, order: Order, scenario: Scenario) -> None:
+    if run.started != order.setup.started:
+        raise DamagedLog("It is another run than the one that was asked for.")
+    checks = verify_run(run, scenario.invariants, None, None).checks if run.ending else ()
+    for check in checks:
+        if check.status == "failed":
+            raise DamagedLog(f"It fails the check {check.name!r}: {check.detail}.")
+
+
+def _travels(name: str) -> bool:
+    return is_name(name) and name not in _LOCAL

@@ -1,0 +1,79 @@
+"""`replay` and `verify` of a whole study. One bad cell does not hide the others."""
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from simledger.events.errors import DamagedLog, Diverged
+from simledger.registry import ScenarioName, find, scenario_at_hand, scenario_of
+from simledger.replay.checks import Check, _head, verify_run
+from simledger.replay.recording import Recording
+from simledger.replay.rerun import rerun
+from simledger.studies.cells import CellResult
+from simledger.studies.study import Study
+
+
+class CellAudit(msgspec.Struct, frozen=True):
+    run: str
+    head: str | None
+    checks: list[Check]
+
+
+class StudyAudit(msgspec.Struct, frozen=True):
+    """True when no check failed, of the study itself or of any cell."""
+
+    study: str
+    head: str
+    ok: bool
+    checks: list[Check]
+    cells: list[CellAudit]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def replay_study(study: Study, scenario: ScenarioName | None = None) -> StudyAudit:
+    """Run each cell's code again with no model, and compare every byte."""
+    given = None if scenario is None else find(scenario, study.scenario)
+
+    def replay(run: Recording) -> list[Check]:
+        rerun(run, scenario_of(run, given))
+        return [Check("replay", "ok", "it makes the same bytes")]
+
+    return _audit(study, "replay", replay, [])
+
+
+def verify_study(
+    study: Study, *, head: str | None = None, scenario: ScenarioName | None = None
+) -> StudyAudit:
+    """Check each cell's chain, ending and invariants, and that it is the run that was planned."""
+    given = None if scenario is None else find(scenario, study.scenario)
+
+    def verify(run: Recording) -> list[Check]:
+        found, why_not = scenario_at_hand(run, given)
+        invariants = found.invariants if found else ()
+        return verify_run(run.reread(cached=False), invariants, why_not, None).checks
+
+    return _audit(
+        study, "chain", verify, [] if head is None else [_head(study, head.strip().lower())]
+    )
+
+
+def _audit(
+    study: Study, name: str, check: Callable[[Recording], list[Check]], own: list[Check]
+) -> StudyAudit:
+    def checks_of(cell: CellResult) -> Iterator[Check]:
+        run = study.run(cell.run)
+        if run is None or cell.status in ("changed", "damaged"):
+            yield Check(
+                "cell", "failed", cell.problem if run and cell.problem else "It has no run."
+            )
+            return
+        try:
+            yield from check(run)
+        except (DamagedLog, Diverged) as error:
+            yield Check(name, "failed", str(error))
+
+    cells = [CellAudit(cell.run, cell.head, list(checks_of(cell))) for cell in study.cells]
+    every = (*own, *(each for cell in cells for each in cell.checks))
+    return StudyAudit(study.name, study.head, all(c.status != "failed" for c in every), own, cells)

@@ -1,0 +1,114 @@
+"""Fitting a plan to what the store already holds, so that nothing is paid for or mixed up twice."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+
+from simledger.engine.access import Access
+from simledger.engine.journal import JOURNAL, Entry
+from simledger.engine.models.roster import is_served
+from simledger.events.core import InputRead, LlmCalled, RunStarted, TextEmbedded
+from simledger.events.encoding import encode, plain
+from simledger.events.errors import BadInput, DamagedLog, Diverged
+from simledger.events.event import Record
+from simledger.replay.differences import flattened
+from simledger.replay.notes import Notes
+from simledger.replay.recording import EVENTS, Recording
+from simledger.replay.rerun import rerun
+from simledger.replay.store import Store
+from simledger.studies.manifest import Cell, StudyFolder, digest_of, text_of
+from simledger.studies.orders import Order, perform
+from simledger.studies.planning import Plan
+
+_WAY_OUT = "Nothing was run. Undo the change, or start another study with --name."
+
+
+def fitted(plan: Plan, folder: StudyFolder) -> Plan:
+    """A cell is known by its first event, so it keeps its run when a condition is renamed."""
+    store, cells, earlier = folder.store, plan.manifest.cells, list[str]()
+    if folder.exists():
+        before = folder.manifest()
+        runs = {cell.digest: cell.run for cell in before.cells if cell.run in store}
+        cells = [msgspec.structs.replace(c, run=runs.get(c.digest, c.run)) for c in cells]
+        earlier = [*before.retired, *runs.values()]
+    elif plan.name in store:
+        raise BadInput(f"A run is called {plan.name!r}. Give the study another name with --name.")
+    current = {cell.run for cell in cells}
+    retired = [run for run in dict.fromkeys(earlier) if run in store and run not in current]
+    return replace(
+        plan, manifest=msgspec.structs.replace(plan.manifest, cells=cells, retired=retired)
+    )
+
+
+def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | None]]:
+    """Each cell with its run, if it has one. A run with other settings is refused."""
+    for cell in plan.manifest.cells:
+        if cell.run not in store:
+            store.check_free(cell.run)
+            yield cell, None
+            continue
+        run = store.open(cell.run)
+        try:
+            is_same = digest_of(run.started) == cell.digest
+        except DamagedLog as error:
+            raise DamagedLog(f"{error} Or move its folder away, and sweep again.") from None
+        if not is_same:
+            change = _change(run.started, plan.setup_of(cell).started)
+            raise BadInput(f"The cell {cell.run} has changed since it ran: {change}. {_WAY_OUT}")
+        yield cell, run
+
+
+def check_code(plan: Plan, cell: Cell, run: Recording) -> None:
+    """Once the scenario's file is edited, a finished cell stands only if it comes out the same."""
+    setup, notes = plan.setup_of(cell), run.notes or Notes()
+    if not setup.source or (notes.source and notes.source.sha256 == setup.source.sha256):
+        return
+    try:
+        rerun(run, plan.scenario)
+        is_same = run.uses_a_server or _head_afresh(plan, cell) == run.head
+    except Diverged:
+        is_same = False
+    if not is_same:
+        raise BadInput(f"{setup.source.path} has changed what {cell.run} would log. {_WAY_OUT}")
+    with run.writing() as folder:
+        msgspec.structs.replace(notes, source=setup.source).write(folder)
+
+
+def set_aside(run: Recording, store: Store, name: str) -> None:
+    """Keep a failed run under another name, and reopen its cell with the paid replies at hand."""
+    (store.path / run.name).rename(store.path / name)
+    failed = store.open(name)
+
+    def fill(folder: Path) -> None:
+        opening = range(1 + len(failed.seqs(InputRead.tag)))
+        (folder / EVENTS).write_bytes(b"".join(failed.lines(opening)))
+        (failed.notes or Notes()).write(folder)
+        answers: Iterator[Record[Any]] = failed.events(LlmCalled, TextEmbedded)
+        paid = (Entry.holding(r.data, "inherited") for r in answers if is_served(r.data.model))
+        with (folder / JOURNAL).open("wb") as journal:
+            journal.writelines(encode(entry) + b"\n" for entry in paid)
+
+    store.create(run.name, fill)
+
+
+def _head_afresh(plan: Plan, cell: Cell) -> str | None:
+    """A replay never asks the rule-based players, and they may be what was edited."""
+    with TemporaryDirectory(prefix="simledger-") as scratch:
+        setup = replace(plan.setup_of(cell), scenario=plan.scenario)
+        outcome = perform(Order(setup, Path(scratch), cell.run, Access()))
+        return Store(scratch).open(cell.run).head if outcome.kind == "finished" else None
+
+
+def _change(before: RunStarted, after: RunStarted) -> str:
+    old, new = (dict(flattened(plain(started))) for started in (before, after))
+    changes = [
+        f"{name.removeprefix('config.')} was {text_of(old.get(name))} "
+        f"and is now {text_of(new.get(name))}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+    return "; ".join(changes[:5]) or "a number is now of another type"

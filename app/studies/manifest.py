@@ -1,0 +1,167 @@
+"""What a store keeps of a study, in `.studies/NAME/`: which runs it has, and how to show them.
+
+A stranger may have written it. It names runs in its own store, and no file, endpoint or code.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import Any, TypeVar
+
+import msgspec
+
+from simledger.engine.journal import write_whole
+from simledger.events.core import RunStarted
+from simledger.events.encoding import encode, encode_sorted
+from simledger.events.errors import BadInput, DamagedLog
+from simledger.replay.store import Store, StorePath, is_name
+
+_STUDIES = ".studies"
+_MANIFEST, _ACCOUNT, _LOCK = "study.json", "account.json", "lock"
+_OUTLAST_A_READER_S = 0.5
+
+T = TypeVar("T")
+
+
+class Condition(msgspec.Struct, frozen=True):
+    name: str
+    factors: dict[str, Any]  # what sets it apart from the others
+    model: str
+    config: dict[str, Any]
+
+    def matches(self, where: Mapping[str, Any]) -> bool:
+        """By text, so that the command line's "5" finds the file's 5."""
+        return all(
+            name in self.factors and text_of(self.factors[name]) == text_of(value)
+            for name, value in where.items()
+        )
+
+
+class Cell(msgspec.Struct, frozen=True):
+    run: str
+    condition: str
+    seed: int
+    digest: str  # of the first event that its run must have
+
+
+class Plot(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`x` is a factor, a setting or a measure; `y` is a measure; `colour` is a factor."""
+
+    x: str
+    y: str
+    colour: str | None = None
+
+
+class Published(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A paper's figures, by measure, for the conditions that match `where`."""
+
+    where: dict[str, Any]
+    mean: dict[str, float]
+    sd: dict[str, float] = {}
+
+
+class Paper(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    source: str
+    model: str
+    note: str = ""
+    results: list[Published] = []
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    scenario: str
+    conditions: list[Condition]
+    cells: list[Cell]
+    about: str = ""
+    measures: list[str] = []
+    baseline: dict[str, Any] = {}
+    plots: list[Plot] = []
+    paper: Paper | None = None
+    overrides: dict[str, Any] = {}  # settings that were given beside the file
+    retired: list[str] = []  # runs that were once cells. They count against the budget
+
+
+class Account(msgspec.Struct):
+    """What lasts from one sweep to the next, besides the runs themselves."""
+
+    max_calls: int | None = None
+    budget: float | None = None
+    prices: dict[str, tuple[float, float]] = {}
+    endpoint: str | None = None  # compared with the one that the user gives, and never obeyed
+    # Allowances that went to a cluster and have not come back, so they may have been spent.
+    away_calls: int = 0
+    away_usd: float = 0.0
+    problems: dict[str, str] = {}  # why each unfinished cell stopped, by run
+
+
+class StudyFolder:
+    def __init__(self, store: Store, name: str) -> None:
+        self.store = store
+        self.name = name
+        self.path = store.path / _STUDIES / name
+
+    def exists(self) -> bool:
+        return is_name(self.name) and (self.path / _MANIFEST).is_file()
+
+    def manifest(self) -> Manifest:
+        return self._read(_MANIFEST, Manifest)
+
+    def account(self) -> Account:
+        return self._read(_ACCOUNT, Account) if (self.path / _ACCOUNT).exists() else Account()
+
+    def write(self, content: Manifest | Account) -> None:
+        path = self.path / (_MANIFEST if isinstance(content, Manifest) else _ACCOUNT)
+        write_whole(path, [msgspec.json.format(encode(content)), b"\n"])
+
+    @contextmanager
+    def writing(self, patience_s: float = _OUTLAST_A_READER_S) -> Iterator[None]:
+        """Hold the lock of the one sweep that may run this study."""
+        from filelock import FileLock, Timeout
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(timeout=patience_s)
+        except Timeout:
+            raise BadInput(f"Another process is running {self.name}. Wait, or stop it.") from None
+        with lock:
+            yield
+
+    def is_running(self) -> bool:
+        try:
+            with self.writing(patience_s=0):
+                return False
+        except BadInput:
+            return True
+        except OSError:  # a read-only store
+            return False
+
+    def _read(self, file: str, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode((self.path / file).read_bytes(), type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise DamagedLog(
+                f"{self.path / file} is damaged: {error}. Restore it, or delete it and sweep "
+                "again: the runs are kept."
+            ) from None
+
+
+def study_names(store: StorePath = None) -> list[str]:
+    runs = Store(store)
+    names = (manifest.parent.name for manifest in runs.path.glob(f"{_STUDIES}/*/{_MANIFEST}"))
+    return sorted(filter(is_name, names))
+
+
+def digest_of(started: RunStarted) -> str:
+    return sha256(encode_sorted(started)).hexdigest()
+
+
+def text_of(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def label_of(factors: Mapping[str, Any]) -> str:
+    """Such as `no gate, market=auction`."""
+    return ", ".join(
+        text_of(value) if name == "name" else f"{name}={text_of(value)}"
+        for name, value in factors.items()
+    )

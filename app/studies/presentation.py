@@ -1,0 +1,186 @@
+"""The results table as people read it: its cells as text, its notes, and Markdown and LaTeX."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from simledger.engine.models.roster import RULES
+from simledger.events.errors import unknown
+from simledger.studies.manifest import label_of
+from simledger.studies.results import Row
+from simledger.studies.statistics import CONFIDENCE, MAX_EXACT_PAIRS, RESAMPLES
+from simledger.studies.study import Study
+
+NONE = "–"
+_COLUMNS = (
+    *("measure", "condition", "n", "mean ± sd", f"{CONFIDENCE:.0%} CI", "published", "unusable"),
+    *("difference", "p", "Holm p"),
+)
+TEXT_COLUMNS = 2  # the rest hold numbers
+_MAX_NAMED_CELLS = 10
+_TOO_FEW_PAIRS = 6  # below it, no p can reach 0.05
+_LATEX = {
+    **{special: f"\\{special}" for special in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "`": "'"},
+    **{"±": r"$\pm$", "×": r"$\times$", "−": "$-$", NONE: "--"},
+}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    notes: list[str]  # a table without them may mislead
+
+
+def sheet_of(study: Study, rows: Sequence[Row] | None = None) -> Sheet:
+    rows = study.rows() if rows is None else rows
+    forms = _forms(rows)
+    lines = [_line(row, forms[row.measure]) for row in rows]
+    columns = [name for name in _COLUMNS if any(line[name] != NONE for line in lines)]
+    title = f"{study.name}: {study.scenario}, {len(study.cells):,} cells, model {study.models}"
+    notes = [*_gaps(study, rows), *_sources(study), *_comparisons(rows)]
+    return Sheet(title, columns, [[line[name] for name in columns] for line in lines], notes)
+
+
+def markdown(study: Study, rows: Sequence[Row] | None = None, *, runs: bool = False) -> str:
+    sheet = sheet_of(study, rows)
+    parts = [f"**{_for_markdown(sheet.title)}**", _markdown_table(sheet.columns, sheet.rows)]
+    parts += [*map(_for_markdown, sheet.notes), f"Study head: `{study.head}`"]
+    if runs:
+        cells = [[c.run, c.condition, str(c.seed), c.status, c.head or NONE] for c in study.cells]
+        parts.append(_markdown_table(["run", "condition", "seed", "status", "head"], cells))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def latex(study: Study, rows: Sequence[Row] | None = None) -> str:
+    sheet = sheet_of(study, rows)
+    heading, *body = (
+        " & ".join(map(_for_latex, row)) + r" \\" for row in (sheet.columns, *sheet.rows)
+    )
+    alignment = "l" * TEXT_COLUMNS + "r" * (len(sheet.columns) - TEXT_COLUMNS)
+    lines = [
+        f"% Needs the booktabs package. Study head: {study.head}",
+        *(f"% {_one_line(cell.run)} {cell.head or cell.status}" for cell in study.cells),
+        r"\begin{table}\centering\scriptsize",
+        rf"\caption{{{_for_latex(' '.join([f'{sheet.title}.', *sheet.notes]))}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
+        *(r"\end{tabular}", r"\end{table}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def gaps_of(study: Study) -> Iterator[str]:
+    """The cells that give no numbers, and why."""
+    unfinished = [cell for cell in study.cells if cell.status != "finished"]
+    if not unfinished:
+        return
+    counts = (f"{n:,} {status}" for status, n in study.progress.items() if status != "finished")
+    yield f"Incomplete. Of {len(study.cells):,} cells, these give no numbers: {', '.join(counts)}."
+    worth_naming = [cell for cell in unfinished if cell.problem or cell.status != "waiting"]
+    for cell in worth_naming[:_MAX_NAMED_CELLS]:
+        yield f"{cell.run} ({cell.status}){f': {cell.problem}' if cell.problem else '.'}"
+    if len(worth_naming) > _MAX_NAMED_CELLS:
+        yield "The SQL view study_cells lists the rest."
+
+
+def _gaps(study: Study, rows: Sequence[Row]) -> Iterator[str]:
+    yield from gaps_of(study)
+    finished = [cell for cell in study.cells if cell.status == "finished"]
+    for measure in dict.fromkeys(row.measure for row in rows) if finished else ():
+        if measure not in study.measured:
+            yield str(unknown("measure", measure, study.measured))
+        elif undefined := sum(cell.measures.get(measure) is None for cell in finished):
+            yield f"{measure} is undefined in {undefined:,} finished cells, which n leaves out."
+    if retired := study.manifest.retired:
+        yield f"Not counted: {len(retired):,} earlier runs that are no longer cells of this study."
+
+
+def _sources(study: Study) -> Iterator[str]:
+    if any(condition.model == RULES for condition in study.conditions):
+        yield "rules stands for rule-based players, not a language model."
+    if study.manifest.overrides:
+        yield f"Changed from the study's file: {label_of(study.manifest.overrides)}."
+    if paper := study.paper:
+        models = f"Its model: {paper.model}. Measured here with: {study.models}."
+        yield f"Published: {paper.source}. {models} {paper.note}".strip()
+
+
+def _comparisons(rows: Sequence[Row]) -> Iterator[str]:
+    against = {row.condition: row for row in rows if row.baseline and row.pairs}
+    if not against:
+        return
+    baselines = list(dict.fromkeys(row.baseline for row in against.values()))
+    factors = [row.factors for row in rows if row.condition in baselines]
+    shared = {k: v for k, v in factors[0].items() if all(f.get(k) == v for f in factors)}
+    which = baselines[0] if len(baselines) == 1 else f"{label_of(shared)}, all else equal"
+    pairs = [row.pairs or 0 for row in rows if row.p is not None]
+    yield f"Differences are from {which}, paired by seed."
+    if not pairs:
+        return
+    drawn = f" ({RESAMPLES:,} draws above {MAX_EXACT_PAIRS} pairs)"
+    test = f"a permutation test{drawn}" if max(pairs) > MAX_EXACT_PAIRS else "an exact test"
+    yield f"p is two-sided, from {test} of their signs; Holm p corrects it within a measure."
+    if (fewest := min(pairs)) < _TOO_FEW_PAIRS:
+        yield f"With {fewest} pairs, p cannot fall below {2 / 2**fewest:g}."
+
+
+def _forms(rows: Sequence[Row]) -> dict[str, str]:
+    """A format for each measure, which gives its largest value three or four digits."""
+    sizes: dict[str, float] = {}
+    for row in rows:
+        sizes[row.measure] = max(sizes.get(row.measure, 0), abs(row.mean or 0), row.sd or 0)
+    forms = {}
+    for measure, size in sizes.items():
+        power = math.floor(math.log10(size or 1))
+        decimals = max(0, (2 if power < 0 else 3) - power)
+        forms[measure] = f",.{decimals}f" if -5 < power < 12 else ".3g"
+    return forms
+
+
+def _line(row: Row, form: str) -> dict[str, str]:
+    def number(value: float | None, form: str = form) -> str:
+        return NONE if value is None else format(value, f"z{form}").replace("-", "−")
+
+    def spread(mean: float | None, sd: float | None, form: str) -> str:
+        return number(mean, form) + ("" if sd is None else f" ± {number(sd, form)}")
+
+    def small(value: float | None, form: str) -> str:
+        return f"<{number(0.001, form)}" if value and value < 0.001 else number(value, form)
+
+    pairs = "" if row.difference is None or row.pairs == row.n else f" (n = {row.pairs})"
+    texts = (
+        *(row.measure, row.condition),
+        str(row.n) if row.n == row.planned else f"{row.n} of {row.planned}",
+        spread(row.mean, row.sd, form),
+        NONE if row.ci_low is None else f"[{number(row.ci_low)}, {number(row.ci_high)}]",
+        spread(row.published, row.published_sd, "g"),
+        small(row.unusable_share, ".1%"),
+        "+" * ((row.difference or 0) > 0) + number(row.difference) + pairs,
+        *(small(row.p, ".3f"), small(row.p_holm, ".3f")),
+    )
+    return dict(zip(_COLUMNS, texts, strict=True))
+
+
+def _markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---" if place < TEXT_COLUMNS else "---:" for place in range(len(columns))]
+    lines = [map(_for_markdown, columns), rule, *(map(_for_markdown, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def _for_markdown(text: str) -> str:
+    """An underscore inside a word and brackets with no link behind them are safe as they are."""
+    markup = r"[\\`*<>|&$~#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(:]"
+    return re.sub(markup, lambda found: f"\\{found[0]}", _one_line(text))
+
+
+def _for_latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,133 @@
+"""The results table: a row for each measure and condition, compared with a baseline by seed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from simledger.events.errors import BadInput, unknown
+from simledger.studies.cells import CellResult
+from simledger.studies.manifest import Condition, Paper, label_of
+from simledger.studies.statistics import holm, sign_flip_p, summarise
+
+
+class Row(msgspec.Struct):
+    study: str
+    measure: str
+    condition: str
+    factors: dict[str, Any]
+    model: str
+    n: int  # the cells that finished and gave this measure
+    planned: int
+    mean: float | None
+    sd: float | None
+    ci_low: float | None
+    ci_high: float | None
+    unusable_share: float | None  # of the replies in all its cells, failed ones too
+    published: float | None = None
+    published_sd: float | None = None
+    published_model: str | None = None
+    baseline: str | None = None
+    pairs: int | None = None  # the seeds that gave a value in both conditions
+    difference: float | None = None
+    difference_low: float | None = None
+    difference_high: float | None = None
+    p: float | None = None
+    p_holm: float | None = None
+    runs: list[str] = []
+    heads: list[str] = []
+
+
+class Results:
+    def __init__(
+        self,
+        study: str,
+        conditions: Sequence[Condition],
+        cells: Sequence[CellResult],
+        paper: Paper | None,
+    ) -> None:
+        self._study = study
+        self._conditions = conditions
+        self._paper = paper
+        self._cells: dict[str, list[CellResult]] = {each.name: [] for each in conditions}
+        for cell in cells:
+            self._cells.setdefault(cell.condition, []).append(cell)
+
+    def values(self, condition: str, measure: str) -> dict[int, float]:
+        """By seed."""
+        found = ((cell.seed, cell.measures.get(measure)) for cell in self._cells[condition])
+        return {seed: value for seed, value in found if value is not None}
+
+    def row(self, condition: Condition, measure: str) -> Row:
+        """One row, with no comparison yet."""
+        cells, values = self._cells[condition.name], self.values(condition.name, measure)
+        counted = [cell for cell in cells if cell.seed in values]
+        summary, calls = summarise(list(values.values())), sum(cell.calls for cell in cells)
+        row = Row(
+            *(self._study, measure, condition.name, condition.factors, condition.model),
+            n=summary.n,
+            planned=len(cells),
+            mean=summary.mean,
+            sd=summary.sd,
+            ci_low=summary.low,
+            ci_high=summary.high,
+            unusable_share=sum(cell.unusable for cell in cells) / calls if calls else None,
+            runs=[cell.run for cell in counted],
+            heads=[cell.head or "" for cell in counted],
+        )
+        for figures in self._paper.results if self._paper else ():
+            if self._paper and measure in figures.mean and condition.matches(figures.where):
+                row.published, row.published_sd = figures.mean[measure], figures.sd.get(measure)
+                row.published_model = self._paper.model
+        return row
+
+    def rows(self, measures: Sequence[str], baseline: Mapping[str, Any]) -> Iterator[Row]:
+        baselines = baselines_of(self._conditions, baseline)
+        for measure in measures:
+            rows = [self.row(condition, measure) for condition in self._conditions]
+            for row in rows:
+                if row.condition in baselines:
+                    self._compare(row, baselines[row.condition])
+            adjusted = holm({row.condition: row.p for row in rows if row.p is not None})
+            for row in rows:
+                row.p_holm = adjusted.get(row.condition)
+            yield from rows
+
+    def _compare(self, row: Row, baseline: str) -> None:
+        own, other = self.values(row.condition, row.measure), self.values(baseline, row.measure)
+        differences = [value - other[seed] for seed, value in own.items() if seed in other]
+        summary = summarise(differences)
+        row.baseline, row.pairs, row.p = baseline, summary.n, sign_flip_p(differences)
+        row.difference = summary.mean
+        row.difference_low, row.difference_high = summary.low, summary.high
+
+
+def baselines_of(conditions: Sequence[Condition], where: Mapping[str, Any]) -> dict[str, str]:
+    """What each condition is compared with.
+
+    That is the first condition, or the one that `where` picks. If `where` leaves several, it is
+    the one among them that shares the condition's other factors.
+    """
+    chosen = matching(conditions, where, "baseline") if where else conditions[:1]
+
+    def rest(condition: Condition) -> str:
+        others = sorted(condition.factors.keys() - where.keys()) if len(chosen) > 1 else []
+        return label_of({name: condition.factors[name] for name in others})
+
+    by_rest = {rest(condition): condition.name for condition in chosen}
+    pairs = ((each.name, by_rest.get(rest(each), each.name)) for each in conditions)
+    return {name: baseline for name, baseline in pairs if baseline != name}
+
+
+def matching(
+    conditions: Sequence[Condition], where: Mapping[str, Any], purpose: str
+) -> list[Condition]:
+    """The conditions that have these factors. There must be some."""
+    factors = {name for condition in conditions for name in condition.factors}
+    for name in where:
+        if name not in factors:
+            raise BadInput(f"In the {purpose}: {unknown('factor', name, factors)}")
+    if found := [condition for condition in conditions if condition.matches(where)]:
+        return found
+    examples = "; ".join(condition.name for condition in conditions[:5])
+    raise BadInput(f"The {purpose} {label_of(where)!r} fits no condition. Some are: {examples}.")

@@ -1,0 +1,65 @@
+"""The statistics of a results table. A seed is the unit: each gives one value."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from simledger.engine.statistics import student_critical
+
+CONFIDENCE = 0.95
+RESAMPLES = 9999
+MAX_EXACT_PAIRS = 13  # 2**13 sign patterns are fewer than RESAMPLES
+
+
+class Summary(NamedTuple):
+    """One value has no spread, and none has no mean."""
+
+    n: int
+    mean: float | None = None
+    sd: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def summarise(values: Sequence[float]) -> Summary:
+    """The mean, the sample deviation and Student's interval for the mean."""
+    n = len(values)
+    if n < 2:
+        return Summary(n, values[0] if values else None)
+    mean, sd = fmean(values), stdev(values)
+    margin = student_critical((1 - CONFIDENCE) / 2, n - 1) * sd / math.sqrt(n)
+    return Summary(n, mean, sd, mean - margin, mean + margin)
+
+
+def sign_flip_p(differences: Sequence[float]) -> float | None:
+    """Two-sided: how often the mean lies as far from 0 when each sign is a coin's toss."""
+    if len(differences) < 2:
+        return None
+    if not any(differences):
+        return 1.0
+    import numpy
+    from scipy import stats
+
+    scaled = numpy.array(differences) / max(map(abs, differences))
+    generator = numpy.random.default_rng(0)
+
+    def distance(sample: Any, axis: int) -> Any:
+        return numpy.abs(sample.sum(axis=axis)).round(9)  # or rounding errors would break ties
+
+    def flipped(size: tuple[int, ...]) -> Any:
+        return scaled * generator.choice((-1, 1), size=size)
+
+    options: Any = {"n_resamples": RESAMPLES, "alternative": "greater", "batch": 1000}
+    if len(differences) <= MAX_EXACT_PAIRS:
+        exact = stats.permutation_test((scaled,), distance, permutation_type="samples", **options)
+        return float(exact.pvalue)
+    return float(stats.monte_carlo_test(scaled, flipped, distance, **options).pvalue)
+
+
+def holm(p_values: dict[str, float]) -> dict[str, float]:
+    """Each p, adjusted for being one of several."""
+    adjusted, floor = {}, 0.0
+    for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        adjusted[name] = floor = min(1.0, max(floor, (len(p_values) - rank) * p_values[name]))
+    return adjusted
