@@ -124,11 +124,13 @@ def replay(
     out: FilePath | None = None,
 ) -> Recording:
     """Run the code again with no model. Raises `Diverged` unless every byte is the same."""
-    recorded = load(run, store=store)
+    recorded = Store(store).open(run)
     if out is not None:
+        len(recorded)  # a damaged log must leave no file
         check_output(Path(out), recorded)
-    rerun(recorded, scenario_of(recorded, scenario), None if out is None else Path(out))
-    return recorded
+    found = scenario_of(recorded, scenario)
+    rerun(recorded, found, None if out is None else Path(out))
+    return _with_projections(recorded, found)
 
 
 def verify(

@@ -1,12 +1,12 @@
 """Turns a scenario's calls into questions, and their answers into events."""
 
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 import msgspec
 
 from simledger.engine.ledger import Ledger
-from simledger.engine.prompts import Prompts, digest_of
+from simledger.engine.prompts import Prompt, Prompts, digest_of
 from simledger.engine.questions import EffectToRun, Request, TextToEmbed
 from simledger.engine.replies import (
     EffectFailed,
@@ -35,21 +35,16 @@ _NOT_PARAMS = {
 
 
 class Chat(msgspec.Struct, frozen=True):
-    messages: list[dict[str, Any]]
+    """The arguments of `Run.chat`."""
+
+    prompt: Prompt
     role: str
     schema: "type[BaseModel] | None"
     parse: Callable[[Any], Any] | None
     params: dict[str, Any]
     attempts: int
     partial: bool
-
-    def __post_init__(self) -> None:
-        for message in self.messages:
-            if type(message) is not dict or type(message.get("role")) is not str:
-                raise TypeError('A message is a dict like {"role": "user", "content": "Hello"}.')
-        for name in self.params:
-            if name in _NOT_PARAMS:
-                raise TypeError(f"run.chat takes no {name}=. {_NOT_PARAMS[name]}")
+    share: bool
 
 
 class Calls:
@@ -61,45 +56,52 @@ class Calls:
         self._samples: dict[bytes, int] = {}
         self._shared: dict[Hashable, Task[Any]] = {}
 
-    async def chat(
-        self, chat: Chat, actor: str | None, causes: tuple[int, ...], share: bool
-    ) -> Reply[Any]:
-        prompt, identity = self._prompts.add(chat.messages)
+    def chat(self, chat: Chat, actor: str | None, causes: tuple[int, ...]) -> Awaitable[Reply[Any]]:
+        params = _checked(chat.params) if chat.params else {}
+        messages, prompt, identity = self._prompts.add(chat.prompt)
         schema_seq, schema, schema_text = (
             self._prompts.add_schema(chat.schema) if chat.schema else (None, None, b"")
         )
-        key = digest_of(b"chat" + encode_sorted((chat.role, chat.params)) + schema_text + identity)
+        key = digest_of(b"chat" + encode_sorted((chat.role, params)) + schema_text + identity)
 
         async def until_usable() -> Reply[Any]:
-            cited, attempt = tuple(sorted({*causes, prompt})), 0
+            cited = tuple(sorted({*causes, prompt})) if causes else (prompt,)
+            name, role, attempt = key.hex(), chat.role, 0
             while True:
-                name, sample, attempt = key.hex(), self._next_sample(key), attempt + 1
-                answer: LlmCalled = await self._scheduler.ask(
-                    Request(name, sample, chat.messages, chat.role, schema, chat.params, self._seed)
-                )
-                outcome = answer.outcome
-                call = LlmCalled(
-                    *(name, sample, answer.model, answer.text, answer.outcome),
-                    *(prompt, chat.role, schema_seq, chat.params),
-                    *(answer.tool_calls, answer.input_tokens, answer.output_tokens),
-                )
+                sample, attempt = self._next_sample(key), attempt + 1
+                request = Request(name, sample, messages, role, schema, params, self._seed)
+                got: LlmCalled = await self._scheduler.ask(request)
+                outcome = got.outcome
                 try:
-                    outcome, value, usable = read_reply(call, chat.schema, chat.parse, chat.partial)
+                    outcome, value, usable = read_reply(got, chat.schema, chat.parse, chat.partial)
                 finally:  # a bug in `parse` must not lose a reply that was paid for
-                    if outcome != call.outcome:
-                        call = msgspec.structs.replace(call, outcome=outcome)
+                    call = LlmCalled(
+                        name,
+                        sample,
+                        got.model,
+                        got.text,
+                        outcome,
+                        prompt,
+                        role,
+                        schema_seq,
+                        params,
+                        got.tool_calls,
+                        got.input_tokens,
+                        got.output_tokens,
+                    )
                     seq = self._ledger.write(call, actor, cited).seq
-                reply = Reply(seq, value, call.text, call.outcome, call.tool_calls)
+                reply = Reply(seq, value, got.text, outcome, got.tool_calls)
                 if usable:
                     return reply
                 if outcome == "rejected" or attempt >= chat.attempts:
                     raise UnusableReply(reply, attempt)
                 cited = (*cited, seq)
 
+        if not chat.share:
+            return until_usable()
         # Sharers get one value, so they must read it one way.
         reading = (key, chat.schema, getattr(chat.parse, "__code__", chat.parse), chat.partial)
-        reply: Reply[Any] = await (self._once(reading, until_usable) if share else until_usable())
-        return reply
+        return self._once(reading, until_usable)
 
     async def embed(self, text: str, actor: str | None, causes: tuple[int, ...]) -> Embedding:
         if not text.strip():
@@ -153,6 +155,13 @@ class Calls:
         if key not in self._shared:
             [self._shared[key]] = self._scheduler.spawn(start())
         return self._shared[key]
+
+
+def _checked(params: dict[str, Any]) -> dict[str, Any]:
+    for name in params.keys() & _NOT_PARAMS.keys():
+        raise TypeError(f"run.chat takes no {name}=. {_NOT_PARAMS[name]}")
+    copy: dict[str, Any] = plain(params)
+    return copy
 
 
 def _return_type(function: Callable[..., Any]) -> Any:

@@ -80,7 +80,7 @@ def _recorded_answer(question: Question, line: bytes | None) -> Answer:
     kind = question.answer_type
     try:
         record = decoder_of(kind).decode(line or b"")
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         record = None
     if record is None or record.type != kind.tag:
         raise Mismatch(line, f"waits for a {kind.tag}")

@@ -1,16 +1,16 @@
 """Numbers, chains and writes a run's events, and folds them into the live projections."""
 
-from itertools import islice
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from simledger.engine.tape import Mismatch, Tape
-from simledger.events.chain import decode_line, make_line
+from simledger.events.chain import Unhashed, make_line
 from simledger.events.core import CORE_TYPES, SchemaDeclared
-from simledger.events.encoding import Codec, codec_of, encode
+from simledger.events.encoding import Codec, codec_of
 from simledger.events.event import Causes, Event, Record
 from simledger.events.log import decoder_of
 from simledger.events.shapes import shape_of
-from simledger.projections.projection import Projection
+from simledger.projections.projection import Projection, project
 
 E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
@@ -29,24 +29,25 @@ class Ledger:
         self._codecs: dict[type[Event], Codec[Any]] = {}
         self._shapes: dict[str, dict[str, Any]] = {}
         self._views: dict[type[Projection], Projection] = {}
-        self._views_by_tag: dict[str, list[Projection]] = {}
+        self._folds: dict[str, list[tuple[Callable[[bytes], Any], Callable[[Any], None]]]] = {}
 
     def emit(self, event: E, actor: str | None, causes: tuple[int, ...]) -> Record[E]:
         """Log a scenario's event, and return it as a later reader will see it."""
-        data, copy = self.declare(type(event)).round_trip(event)
+        codec = self._codecs.get(type(event)) or self.declare(type(event))
+        data, copy = codec.round_trip(event)
         return self._append(copy, data, actor, causes)
 
     def write(self, event: E, actor: str | None = None, causes: tuple[int, ...] = ()) -> Record[E]:
         """Log one of the engine's own events, whose values are plain already."""
-        return self._append(event, encode(event), actor, causes)
+        return self._append(event, event, actor, causes)
 
     def seqs_of(self, causes: Causes) -> tuple[int, ...]:
         if not causes:
             return ()
-        seqs = {cause if type(cause) is int else getattr(cause, "seq", -1) for cause in causes}
-        if seqs and not 0 <= min(seqs) <= max(seqs) < self.length:
+        seqs = sorted({each if type(each) is int else getattr(each, "seq", -1) for each in causes})
+        if seqs and not 0 <= seqs[0] <= seqs[-1] < self.length:
             raise ValueError("`causes` takes records and replies of this run, or their seqs.")
-        return tuple(sorted(seqs))
+        return tuple(seqs)
 
     def declare(self, kind: type[E]) -> Codec[E]:
         """Log the shape of an event type, unless that is done."""
@@ -67,34 +68,30 @@ class Ledger:
     def view(self, kind: type[P]) -> P:
         if isinstance(view := self._views.get(kind), kind):
             return view
-        view = kind()
         try:
-            for line in islice(self._tape.rewind(), self.length):
-                if handler := view.handlers.get(decode_line(line).type):
-                    view.apply(decoder_of(handler[0]).decode(line))
+            view = project(kind, self._tape.rewind())
         except OSError as error:
             self._halt(error)
         self._views[kind] = view
-        for tag in view.handlers:
-            self._views_by_tag.setdefault(tag, []).append(view)
+        for tag, (event_type, _) in view.handlers.items():
+            self._folds.setdefault(tag, []).append((decoder_of(event_type).decode, view.apply))
         return view
 
     def _append(
-        self, event: E, data: bytes, actor: str | None, causes: tuple[int, ...]
+        self, event: E, data: object, actor: str | None, causes: tuple[int, ...]
     ) -> Record[E]:
         if self.seal:
             raise Sealed
-        line, digest = make_line(self._hash, self.length, event.tag, actor, causes, data)
+        seq, tag = self.length, event.tag
+        line, digest = make_line(self._hash, Unhashed(seq, tag, actor, causes, data))
         try:
-            self._tape.put(line)
+            self._tape.put(seq, tag, line)
         except (Mismatch, OSError) as error:
             self._halt(error)
-        record = Record(self.length, event.tag, actor, causes, event, digest.decode())
-        self.length, self._hash = self.length + 1, digest
-        for view in self._views_by_tag.get(event.tag, ()):
-            # Its own copy, read from the line: the very path that a rebuild takes.
-            view.apply(decoder_of(view.handlers[event.tag][0]).decode(line))
-        return record
+        self.length, self._hash = seq + 1, digest
+        for read, fold in self._folds.get(tag, ()):
+            fold(read(line))  # its own copy, from the line: the very path that a rebuild takes
+        return Record(seq, tag, actor, causes, event, digest.decode())
 
     def _halt(self, error: Exception) -> NoReturn:
         self.seal = error

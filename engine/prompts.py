@@ -1,19 +1,33 @@
 """Logs each message, image and reply schema once, so a growing chat grows the log linearly."""
 
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from simledger.engine.ledger import Ledger
 from simledger.engine.reply_schemas import normal_form
 from simledger.events.core import ImageStored, MessageAdded, SchemaDeclared
-from simledger.events.encoding import encode, encode_sorted
+from simledger.events.encoding import encode, encode_sorted, plain
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+Prompt = str | Sequence[Mapping[str, Any]]
+
 
 def digest_of(content: bytes) -> bytes:
     return sha256(content).digest()[:16]
+
+
+def _copy_of(message: Any) -> dict[str, Any]:
+    if type(message) is dict and len(message) == 2:  # nearly all are this simple
+        role, content = message.get("role"), message.get("content")
+        if type(role) is str and type(content) is str and role.isascii() and content.isascii():
+            return message.copy()
+    copy = plain(message)
+    if type(copy) is not dict or type(copy.get("role")) is not str:
+        raise TypeError('A message is a dict like {"role": "user", "content": "Hello"}.')
+    return copy
 
 
 class Prompts:
@@ -24,12 +38,13 @@ class Prompts:
         self._images: dict[bytes, int] = {}
         self._schemas: dict[bytes, int] = {}
 
-    def add(self, messages: list[dict[str, Any]]) -> tuple[int, bytes]:
-        """Log what is new. Returns the last message's seq, and bytes that identify them all."""
-        previous, digests = None, []
-        for message in messages:
+    def add(self, prompt: Prompt) -> tuple[list[dict[str, Any]], int, bytes]:
+        """Log what is new. Gives a copy of the messages, the last one's seq and their identity."""
+        messages, digests, seq = [], [], None
+        for given in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
+            message = _copy_of(given)
             digest = digest_of(encode_sorted(message))
-            first = self._first_seen.get(digest)
+            first, previous = self._first_seen.get(digest), seq
             seq = None if first is None else self._in_context.get((previous, first))
             if seq is None:
                 event = (
@@ -37,11 +52,11 @@ class Prompts:
                 )
                 seq = self._ledger.write(event, None, (previous,) if previous else ()).seq
                 self._in_context[previous, self._first_seen.setdefault(digest, seq)] = seq
-            previous = seq
+            messages.append(message)
             digests.append(digest)
-        if previous is None:
+        if seq is None:
             raise ValueError("run.chat needs at least one message.")
-        return previous, b"".join(digests)
+        return messages, seq, b"".join(digests)
 
     def add_schema(self, model: "type[BaseModel]") -> tuple[int, dict[str, Any], bytes]:
         schema = normal_form(model)

@@ -1,12 +1,13 @@
 """`Run`: everything that a scenario can do."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
 
 from simledger.engine.calls import Calls, Chat
 from simledger.engine.ledger import Ledger
+from simledger.engine.prompts import Prompt
 from simledger.engine.replies import Embedding, Reply, Result
 from simledger.engine.scheduler import Scheduler
 from simledger.engine.streams import Stream, derive_seed
@@ -23,7 +24,6 @@ T = TypeVar("T")
 E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
 Model = TypeVar("Model", bound="BaseModel")
-Prompt = str | Sequence[Mapping[str, Any]]
 
 
 class Verdict(msgspec.Struct, Generic[T], frozen=True):
@@ -127,9 +127,8 @@ class Run:
         raised. `partial` accepts a reply that was cut short. With `share`, equal requests get one
         reply, which suits greedy calls.
         """
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = Chat(plain(messages), role, schema, parse, plain(params), attempts, partial)
-        return await self._calls.chat(chat, _name(actor), self._ledger.seqs_of(causes), share)
+        chat = Chat(prompt, role, schema, parse, params, attempts, partial, share)
+        return await self._calls.chat(chat, _name(actor), self._ledger.seqs_of(causes))
 
     async def embed(self, text: str, *, actor: str | None = None, causes: Causes = ()) -> Embedding:
         """The vector of a text. Each text is embedded and logged once a run."""
@@ -161,6 +160,8 @@ class Run:
 
 
 def _name(actor: str | None) -> str | None:
-    if actor is not None and not isinstance(actor, str):
+    if actor is None or (type(actor) is str and actor.isascii()):
+        return actor
+    if not isinstance(actor, str):
         raise TypeError(f"`actor` takes a name as a string, not {actor!r}.")
-    return actor and clean_text(actor)
+    return str(plain(actor))

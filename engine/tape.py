@@ -1,9 +1,13 @@
 """Where a run's lines go. While recorded lines remain, each new one must equal the next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import BinaryIO
 
+from simledger.events.chain import whole_lines
+from simledger.events.index import Index
 from simledger.events.log import Log
 
 
@@ -21,21 +25,23 @@ class Tape:
 
     def __init__(
         self,
-        log: Log,
-        length: int,
+        path: Path,
+        length: int | None = None,
         *,
         open_end: Callable[[], BinaryIO] | None = None,
         echo: Callable[[bytes], object] | None = None,
     ) -> None:
-        self._log = log
-        self._recorded = log.lines(range(length)) if length else iter(())
+        self.index = Index()  # of the lines put so far
+        self._path = path
+        self._recorded = islice(whole_lines(path), length)
         self._open_end = open_end
         self._end: BinaryIO | None = None
         self._echo = echo
         self.upcoming: bytes | None = None
         self._advance()
 
-    def put(self, line: bytes) -> None:
+    def put(self, seq: int, tag: str, line: bytes) -> None:
+        self.index.add(seq, tag, len(line))
         if self._end:
             self._end.write(line)
             return
@@ -49,11 +55,12 @@ class Tape:
         if self._end:
             self._end.flush()
 
-    def rewind(self) -> Iterator[bytes]:
-        """The lines from the start of the log."""
+    def rewind(self) -> Log:
+        """The log as far as it has been put."""
         self.flush()
-        with self._log.path.open("rb") as file:
-            yield from file
+        log = Log(self._path, self._path.parent.name)
+        log.index = self.index
+        return log
 
     def _advance(self) -> None:
         self.upcoming = next(self._recorded, None)

@@ -1,9 +1,11 @@
 """The bytes of a line, and the hash that ties it to the line before."""
 
 import re
+from binascii import hexlify
 from collections.abc import Iterator
 from hashlib import sha256
 from itertools import accumulate
+from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
@@ -23,26 +25,22 @@ _STRING_OR_NOT_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]++')
 decode_line = msgspec.json.Decoder(Record[msgspec.Raw]).decode
 
 
-def make_line(
-    previous_hash: bytes,
-    seq: int,
-    tag: str,
-    actor: str | None,
-    causes: tuple[int, ...],
-    data: bytes,
-) -> tuple[bytes, bytes]:
+class Unhashed(msgspec.Struct, gc=False):
+    seq: int
+    type: str
+    actor: str | None
+    causes: tuple[int, ...]
+    data: object
+
+
+def make_line(previous_hash: bytes, event: Unhashed) -> tuple[bytes, bytes]:
     """A whole line, and its hash."""
-    body = b'{"seq":%d,"type":"%s","actor":%s,"causes":%s,"data":%s' % (
-        seq,
-        tag.encode(),
-        encode(actor),
-        encode(causes),
-        data,
-    )
-    if len(body) + _SEAL_BYTES > MAX_LINE_BYTES:
-        raise ValueError(f"This {tag} is over the limit of {MAX_LINE_BYTES >> 20} MiB. Split it.")
-    digest = sha256(previous_hash + body).hexdigest().encode()
-    return b'%s,"hash":"%s"}\n' % (body, digest), digest
+    body = encode(event)[:-1]
+    if len(body) > MAX_LINE_BYTES - _SEAL_BYTES:
+        limit = f"{MAX_LINE_BYTES >> 20} MiB"
+        raise ValueError(f"This {event.type} is over the limit of {limit}. Split it.")
+    digest = hexlify(sha256(previous_hash + body).digest())
+    return b'%b,"hash":"%b"}\n' % (body, digest), digest
 
 
 def without_hash(line: bytes) -> bytes:
@@ -67,11 +65,12 @@ def checked_lines(file: BinaryIO, name: str) -> Iterator[tuple[bytes, Record[msg
             record = decode_line(line)
             if record.seq != seq:
                 raise ValueError(f"it holds event {record.seq}, so a line was dropped or moved")
-            previous_hash = sha256(previous_hash + line[:-_SEAL_BYTES]).hexdigest().encode()
+            previous_hash = hexlify(sha256(previous_hash + line[:-_SEAL_BYTES]).digest())
             if line[-_SEAL_BYTES:] != b',"hash":"%s"}\n' % previous_hash:
                 raise ValueError(_why_hash_differs(line))
-            if record.causes and not 0 <= min(record.causes) <= max(record.causes) < seq:
-                raise ValueError("it cites an event that does not come before it")
+            for cause in record.causes:
+                if not 0 <= cause < seq:
+                    raise ValueError("it cites an event that does not come before it")
             if (record.type == RunStarted.tag) != (seq == 0):
                 raise ValueError("a log has one run.started, on its first line")
         except (ValueError, msgspec.DecodeError) as problem:
@@ -81,6 +80,13 @@ def checked_lines(file: BinaryIO, name: str) -> Iterator[tuple[bytes, Record[msg
             ) from None
         yield line, record
         seq, ended = seq + 1, record.type in ENDINGS
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """The lines unchecked, for a reader that will make each one again and compare."""
+    with path.open("rb", buffering=2**16) as file:
+        while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n"):
+            yield line
 
 
 def _check_format(line: bytes, name: str) -> None:

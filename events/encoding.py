@@ -93,17 +93,17 @@ class Codec(Generic[E]):
         self.decode = msgspec.json.Decoder(kind, dec_hook=read_custom).decode
         self._rigid = _is_rigid(inspect.type_info(kind))
 
-    def round_trip(self, event: E) -> tuple[bytes, E]:
-        """The bytes to log, and the event as any later reader will see it."""
+    def round_trip(self, event: E) -> tuple[object, E]:
+        """What to encode as the line's data, and the event as any later reader will see it."""
         if self._rigid:
             try:
                 copy = self.decode(encode_sorted(event))
-                return encode(copy), copy
+                return copy, copy
             except (TypeError, ValueError, msgspec.ValidationError):
                 pass  # the careful way below either mends the value or says what is wrong
         try:
             data = encode(plain(self.decode(encode(plain(event)))))
-            return data, self.decode(data)
+            return msgspec.Raw(data), self.decode(data)
         except (TypeError, ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"Cannot log {self.kind.__name__}: {error}.") from None
 

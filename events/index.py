@@ -3,9 +3,8 @@
 import os
 import time
 from array import array
-from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -18,11 +17,20 @@ CACHE_FROM_BYTES = 2 * 2**20
 _SETTLED_S = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass
 class Index:
-    offsets: "array[int]"  # of each line, then of the end
-    seqs_by_type: "dict[str, array[int]]"
-    cache: Path | None  # the stem for caches of exactly these bytes, if the log is worth any
+    """`offsets` has each line's, then the end's. `cache` is the stem for caches of these bytes."""
+
+    offsets: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    seqs_by_type: "dict[str, array[int]]" = field(default_factory=dict)
+    cache: Path | None = None
+
+    def add(self, seq: int, tag: str, size: int) -> None:
+        self.offsets.append(self.offsets[-1] + size)
+        try:
+            self.seqs_by_type[tag].append(seq)
+        except KeyError:
+            self.seqs_by_type[tag] = array("q", [seq])
 
 
 def index_of(path: Path, name: str, *, cached: bool) -> Index:
@@ -30,17 +38,14 @@ def index_of(path: Path, name: str, *, cached: bool) -> Index:
     cache = _cache_stem(path) if cached else None
     if cache and (index := _load(cache)):
         return index
-    offsets, seqs_by_type = array("q", [0]), defaultdict[str, "array[int]"](lambda: array("q"))
-    with path.open("rb", buffering=2**20) as file:
+    index = Index()
+    with path.open("rb", buffering=2**16) as file:
         for line, record in checked_lines(file, name):
-            offsets.append(offsets[-1] + len(line))
-            seqs_by_type[record.type].append(record.seq)
-    if not seqs_by_type:
+            index.add(record.seq, record.type, len(line))
+    if not index.seqs_by_type:
         raise DamagedLog(f"{name} is damaged at event 0 (line 1): it holds no whole event.")
-    if cache and cache != _cache_stem(path):  # it grew while we read
-        cache = None
-    index = Index(offsets, dict(seqs_by_type), cache)
-    if cache:
+    if cache and cache == _cache_stem(path):  # it did not grow while we read
+        index.cache = cache
         with suppress(OSError):  # a read-only store works too, only slower
             _save(index, cache)
     return index

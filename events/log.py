@@ -4,12 +4,16 @@ import heapq
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from simledger.events.chain import checked_lines
 from simledger.events.core import (
+    InputRead,
     LlmCalled,
     MessageAdded,
     RunFailed,
@@ -32,7 +36,7 @@ def decoder_of(kind: Any) -> msgspec.json.Decoder[Record[Any]]:
 
 
 class Log:
-    """The events of one run, as they stood when first read. The chain is checked by then."""
+    """The events of one run, as they stood when first read, and each checked against the chain."""
 
     def __init__(self, path: Path, name: str, *, cached: bool = True) -> None:
         self.path = path
@@ -71,21 +75,24 @@ class Log:
     def events(self, *kinds: type[E], start: int = 0, at: int | None = None) -> Iterator[Record[E]]:
         """The events of these types in order, from `start` up to and including `at`."""
         stop = len(self) if at is None else at + 1
-        streams = []
+        streams: list[Iterator[Record[E]]] = []
         for kind in kinds:
             seqs = self.seqs(kind.tag)
             streams.append(
                 self.read(seqs[bisect_left(seqs, start) : bisect_left(seqs, stop)], kind)
             )
-        return heapq.merge(*streams, key=lambda record: record.seq)
+        return streams[0] if len(streams) == 1 else heapq.merge(*streams, key=attrgetter("seq"))
 
     def causes(self, record: Record[Any], kind: type[E]) -> list[Record[E]]:
         """The events of one type that `record` cites."""
         return list(self.read([seq for seq in record.causes if self.is_a(seq, kind)], kind))
 
     def read(self, seqs: Iterable[int], kind: Any = dict[str, Any]) -> Iterator[Record[Any]]:
+        return self._decoded(self.lines(seqs), kind)
+
+    def _decoded(self, lines: Iterable[bytes], kind: Any) -> Iterator[Record[Any]]:
         decode = decoder_of(kind).decode
-        for line in self.lines(seqs):
+        for line in lines:
             try:
                 yield decode(line)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -102,8 +109,18 @@ class Log:
                 yield file.read(offsets[seq + 1] - offsets[seq])
 
     @cached_property
+    def opening(self) -> tuple[RunStarted, list[InputRead]]:
+        """The first line and the input files after it, which can be read without the rest."""
+        with self.path.open("rb") as file:
+            lines = checked_lines(file, self.name)
+            opening = takewhile(lambda each: each[1].type in (RunStarted.tag, InputRead.tag), lines)
+            found = [line for line, _ in opening] or list(self.lines([0]))
+        started = next(self._decoded(found[:1], RunStarted)).data
+        return started, [record.data for record in self._decoded(found[1:], InputRead)]
+
+    @property
     def started(self) -> RunStarted:
-        return self.get(0, RunStarted).data
+        return self.opening[0]
 
     @property
     def head(self) -> str:

@@ -43,7 +43,7 @@ def verify_run(
     chain = f"{len(run):,} events are chained, and cite only earlier ones"
     checks = [Check("chain", "ok", chain), _ending(run)]
     if head is not None:
-        checks.append(_head(run, head.strip().lower()))
+        checks.append(head_check(run.head, head))
     built_in = ((money, MoneyTransferred), (decisions, DecisionMade), (gates, GateDecided))
     used = [invariant for invariant, kind in built_in if run.seqs(kind.tag)]
     checks += [_check(run, invariant) for invariant in (*used, *invariants)]
@@ -95,9 +95,10 @@ def _ending(run: Recording) -> Check:
     )
 
 
-def _head(run: Recording, expected: str) -> Check:
+def head_check(head: str, expected: str) -> Check:
+    expected = expected.strip().lower()
     if len(expected) < _MIN_HEAD_DIGITS:
         raise BadInput(f"--head takes the head hash, or at least {_MIN_HEAD_DIGITS} of its digits.")
-    if run.head.startswith(expected):
+    if head.startswith(expected):
         return Check("head", "ok", "the head hash is the one given")
-    return Check("head", "failed", f"the head is {run.head}: another run, or a rewritten chain")
+    return Check("head", "failed", f"the head is {head}: another run, or a rewritten chain")

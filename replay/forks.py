@@ -22,7 +22,6 @@ from simledger.replay.decisions import decision_behind
 from simledger.replay.differences import describe
 from simledger.replay.notes import Notes, Source
 from simledger.replay.recording import Recording
-from simledger.replay.rerun import files_of
 from simledger.replay.start import endpoint_for, start
 from simledger.replay.store import Store
 
@@ -76,7 +75,7 @@ class Fork:
     def _plan(self, program: Program) -> Job:
         before, changes = self._parent.started, self._changes
         kept = {k: v for k, v in before.config.items() if k in program.config_type.model_fields}
-        files: Sequence[InputRead] = files_of(self._parent)
+        files: Sequence[InputRead] = self._parent.opening[1]
         config, files = settings.settle(program.config_type, changes.config, kept, files)
         changed = {name: value for name, value in config.items() if value != kept.get(name)}
         reply = changes.reply and (changes.reply[0], clean_text(changes.reply[1]))
@@ -125,7 +124,7 @@ class Fork:
         parent, last = self._parent, self._shared_until
         parting = None
         try:
-            execute(replace(self._job, started=parent.started), Tape(parent, last + 1))
+            execute(replace(self._job, started=parent.started), Tape(parent.path, last + 1))
         except Mismatch as mismatch:
             parting = mismatch.recorded and describe(mismatch)
         for record in parent.events(*ANSWER_TYPES, at=last - 1):

@@ -140,7 +140,7 @@ class Recording(Log):
     def reread(self, *, cached: bool = True) -> "Recording":
         """The same run as it stands now."""
         fresh = copy(self)
-        for remembered in ("index", "started", "notes"):
+        for remembered in ("index", "opening", "notes"):
             vars(fresh).pop(remembered, None)
         fresh._cached = cached and self.folder is not None
         return fresh

@@ -6,7 +6,6 @@ from pathlib import Path
 from simledger.engine.execute import Job, execute
 from simledger.engine.program import Program
 from simledger.engine.tape import Mismatch, Tape
-from simledger.events.core import InputRead
 from simledger.events.errors import Diverged
 from simledger.replay.differences import describe
 from simledger.replay.recording import Recording
@@ -20,26 +19,28 @@ def job_of(run: Recording, program: Program) -> Job:
             f"this is version {program.version}, which logs other events. Use that version to "
             "replay or resume it. verify, sql, state, why and fork work as it is."
         )
-    return program.job(started, files_of(run))
-
-
-def files_of(run: Recording) -> list[InputRead]:
-    return [record.data for record in run.events(InputRead)]
+    return program.job(*run.opening)
 
 
 def rerun(run: Recording, program: Program, out: Path | None = None) -> None:
+    """Lines that are made again byte for byte are chained, so only a failure checks the chain."""
     job = job_of(run, program)
     with ExitStack() as stack:
         echo = stack.enter_context(out.open("wb")).write if out else None
+        tape = Tape(run.path, echo=echo)
         try:
-            execute(job, Tape(run, len(run), echo=echo))
+            execute(job, tape)
         except Mismatch as mismatch:
+            last = len(run.reread()) - 1
             if mismatch.recorded is None:
                 raise Diverged(
-                    f"{run.name} replays up to event {len(run) - 1}, but its log has no ending: "
+                    f"{run.name} replays up to event {last}, but its log has no ending: "
                     "it was cut, or the run is still going or waits for `simledger resume`."
                 ) from None
             raise diverged(run, mismatch) from None
+    if tape.index.offsets[-1] != run.path.stat().st_size:
+        len(run.reread())  # names what follows the ending
+    run.index = tape.index
 
 
 def diverged(run: Recording, mismatch: Mismatch) -> Diverged:

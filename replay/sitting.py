@@ -16,7 +16,7 @@ from simledger.engine.journal import Journal
 from simledger.engine.models.roster import Roster
 from simledger.engine.outside import Outside
 from simledger.engine.tape import Mismatch, Tape
-from simledger.events.errors import BadInput, ScenarioFailed, Stopped
+from simledger.events.errors import BadInput, ScenarioFailed, SimledgerError, Stopped
 from simledger.replay.notes import Notes
 from simledger.replay.recording import Recording
 from simledger.replay.rerun import diverged
@@ -41,7 +41,8 @@ class Sitting:
         """New `notes` are kept only if the code agrees with the log."""
         self._notes = notes
         try:
-            error = self._write(job)
+            tape = Tape(self._run.path, len(self._run), open_end=self._open)
+            error = self._write(job, tape)
             self._journal.retire()
         except Mismatch as mismatch:
             raise diverged(self._run, mismatch) from None
@@ -54,15 +55,13 @@ class Sitting:
         if error:
             raise self._failed(error) from error
         ended = self._run.reread()
-        ended.meter = self.meter
+        ended.index, ended.meter = tape.index, self.meter
         return ended
 
-    def _write(self, job: Job) -> Exception | None:
+    def _write(self, job: Job, tape: Tape) -> Exception | None:
         hurry = False
         try:
-            error = execute(
-                job, Tape(self._run, len(self._run), open_end=self._open), self._outside
-            )
+            error = execute(job, tape, self._outside)
             if self._end:  # the journal may go only once the log is safe
                 self._end.flush()
                 os.fsync(self._end.fileno())
@@ -90,11 +89,13 @@ class Sitting:
             f"Continue with `simledger resume {shlex.quote(name)}` and the same model flags."
         )
 
-    def _failed(self, error: Exception) -> ScenarioFailed:
+    def _failed(self, error: Exception) -> SimledgerError:
+        if isinstance(error, BadInput):  # the scenario's own verdict on a setting or a model
+            return BadInput(str(error))
         with suppress(OSError):
             report = "".join(traceback.format_exception(error))
             (self._folder / ERROR).write_text(report, "utf-8", "backslashreplace")
-        what = str(error) if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
+        what = f"{type(error).__name__}: {error}"
         name = self._run.name
         return ScenarioFailed(
             f"{name} failed{_place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}. "

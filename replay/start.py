@@ -34,7 +34,6 @@ from simledger.engine.tape import Tape
 from simledger.events.core import FORMAT, RunStarted
 from simledger.events.encoding import encode
 from simledger.events.errors import BadInput, Stopped
-from simledger.events.log import Log
 from simledger.replay.notes import Notes, Source
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.rerun import job_of
@@ -83,7 +82,7 @@ def start(
             with (folder / JOURNAL).open("wb") as journal:
                 journal.writelines(encode(entry) + b"\n" for entry in inherited)
         with (folder / EVENTS).open("wb") as file:
-            opening = Ledger(Tape(Log(folder / EVENTS, name), 0, open_end=lambda: file))
+            opening = Ledger(Tape(folder / EVENTS, 0, open_end=lambda: file))
             try:
                 job.open(opening)
             except Sealed as sealed:

@@ -11,12 +11,12 @@ from unittest.mock import patch
 @contextmanager
 def failing_disk(nth):
     """The nth write gets half its bytes out, and then finds the disk full. Buffers are tiny."""
-    disk, real_open = SimpleNamespace(writes=0, failed=False, full_for=None), Path.open
+    disk, real_open = SimpleNamespace(writes=0, full_for=None), Path.open
 
     class File(io.FileIO):
         def write(self, data):
             if disk.full_for is self:
-                disk.full_for, disk.failed = None, True
+                disk.full_for = None
                 raise OSError(errno.ENOSPC, "No space left on device")
             disk.writes += 1
             if disk.writes == nth:

@@ -24,7 +24,7 @@ def write_chained(path, events):
     Path(path).write_bytes("".join(lines).encode())
 
 
-def forge(path, seq, **changes):
+def forge(path, seq, /, **changes):
     """Change one event's data, and mend the chain."""
     events = read(path)
     events[seq]["data"].update(changes)

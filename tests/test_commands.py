@@ -95,7 +95,8 @@ def test_a_log_never_chooses_code_or_a_file(cli, monkeypatch):
 def test_settings_come_from_toml_and_flags(cli):
     Path("settings.py").write_text(SETTINGS)
     Path("s.toml").write_bytes('\ufefflabel = "toml"\r\n[inner]\r\ndepth = 5\r\n'.encode())
-    flags = """--set label=007 --set level=2 --set cap=null --set 'names=["b","a"]' --set inner.width=9"""
+    flags = """--set label=007 --set level=2 --set cap=null --set 'names=["b","a"]'"""
+    flags += " --set inner.width=9"
     assert cli(f"run settings.py --config s.toml {flags} --format json").json["config"] == {
         **{"label": "007", "level": 2, "cap": None, "names": ["a", "b"]},
         **{"inner": {"depth": 5, "width": 9}, "notes": None},

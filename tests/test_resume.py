@@ -118,7 +118,7 @@ def test_failing_the_nth_write_for_every_n(serve, auction_file):
                 assert "No space left" in str(stop)
         assert simledger.resume("a", base_url=server.url).path.read_bytes() == clean
         assert repeats(server) == 0
-        if not disk.failed:
+        if disk.writes < n:
             break
     assert 30 < n < 999
 

@@ -22,7 +22,7 @@ _NO_MODEL = re.compile(
     r"model_not_found|(unknown|invalid|no such) model|not a valid model"
     r"|model\b.{0,100}\b(not found|not exist)"
 )
-_NO_IMAGES = re.compile(r"image input is not supported")  # llama.cpp says so with a 500
+_NO_IMAGES = re.compile(r"image input")  # a 500 from llama.cpp and Ollama, a 404 from OpenRouter
 _TOO_LONG = re.compile(r"context_length_exceeded|exceed_context_size|maximum context length")
 
 
@@ -62,12 +62,14 @@ def failure_of(
         return Stopped(f"The account's quota is spent. {said}\nAdd credit to go on.")
     if status in (401, 403) or _BAD_KEY.search(clues):
         return Stopped(f"The key was refused. {said}\nCheck it, and --api-key-env.")
+    if _NO_IMAGES.search(clues):
+        return Rejection(message)
     if status in (404, 405, 501) or (status < 500 and _NO_MODEL.search(clues)):
         return Stopped(
             f"The model {model!r} was not found. {said}\n"
             "Check its name, and the base URL, which usually ends in /v1."
         )
-    if status in (400, 413, 415, 422) or _NO_IMAGES.search(clues) or _TOO_LONG.search(clues):
+    if status in (400, 413, 415, 422) or _TOO_LONG.search(clues):
         return Rejection(message, str(fields.get("param") or ""))
     if status < 300 or status in (408, 409, 429) or status >= 500:
         return PassingFailure(said, _retry_after_s(headers), maybe_billed=status == 504)
