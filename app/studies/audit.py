@@ -6,7 +6,7 @@ import msgspec
 
 from simledger.events.errors import DamagedLog, Diverged
 from simledger.registry import ScenarioName, find, scenario_at_hand, scenario_of
-from simledger.replay.checks import Check, _head, verify_run
+from simledger.replay.checks import Check, head_check, verify_run
 from simledger.replay.recording import Recording
 from simledger.replay.rerun import rerun
 from simledger.studies.cells import CellResult
@@ -55,7 +55,7 @@ def verify_study(
         return verify_run(run.reread(cached=False), invariants, why_not, None).checks
 
     return _audit(
-        study, "chain", verify, [] if head is None else [_head(study, head.strip().lower())]
+        study, "chain", verify, [] if head is None else [head_check(study.head, head)]
     )
 
 
