@@ -1,15 +1,70 @@
-"""A market that evolves a team of agents (Economy of Minds, arXiv 2606.02859)."""
+"""A market that evolves a team of agents (Economy of Minds, arXiv 2606.02859).
 
+See `docs/economy.md`.
+"""
+
+import os
 from typing import Any
 
-from simledger import Run, scenario
-from simledger.scenarios.economy.config import Config
+from simledger import Demo, Recording, Run, record, scenario
+from simledger.scenarios.economy import biography, figures, invariants
+from simledger.scenarios.economy.config import Config, Settings
+from simledger.scenarios.economy.domain import Action, Domain, Role
+from simledger.scenarios.economy.domains import accelerator, cloudcast
+from simledger.scenarios.economy.episode import Episode
+from simledger.scenarios.economy.events import Born, Died
 from simledger.scenarios.economy.players import rules
-from simledger.scenarios.economy.state import Episodes, Team
+from simledger.scenarios.economy.scorers import Score
+from simledger.scenarios.economy.state import Agent, Episodes, Team
+from simledger.scenarios.economy.tasks import Task
 from simledger.scenarios.economy.training import evolve
 
+__all__ = [
+    "PARTS",
+    "Action",
+    "Agent",
+    "Domain",
+    "Episode",
+    "Role",
+    "Score",
+    "Settings",
+    "Task",
+    "economy",
+    "evolve",
+    "run_team",
+]
 
-@scenario(rules=rules, roles=("waker", "actor", "editor", "judge"), projections=(Team, Episodes))
+FilePath = str | os.PathLike[str]
+
+# What `@scenario(**PARTS)` needs to run the market on a domain of one's own.
+PARTS: dict[str, Any] = {
+    "rules": rules,
+    "roles": ("waker", "actor", "editor", "judge"),
+    "projections": (Team, Episodes, accelerator.Mappings, cloudcast.Routing),
+    "invariants": (
+        *(invariants.accounts, invariants.auctions, invariants.bids),
+        *(invariants.population, invariants.lineage, invariants.evaluation, cloudcast.costs),
+    ),
+    "explanations": {Born: biography.explain, Died: biography.explain},
+    "figures": figures.ALL,
+}
+
+_DEMO = Demo(
+    config={"episodes": 30, "test_size": 20, "evaluate_every": 10},
+    query="SELECT after AS episodes, score FROM team_evaluated ORDER BY 1",
+    subject="SELECT seq FROM agent_born WHERE kind = 'bad' ORDER BY role <> 'executor', seq",
+)
+
+
+@scenario(version=1, demo=_DEMO, **PARTS)
 async def economy(run: Run, config: Config) -> dict[str, Any]:
     """Agents bid for turns and pay each other. The rich breed, and the bankrupt are replaced."""
     return await evolve(run, config)
+
+
+def run_team(
+    team: FilePath, *, question: str | None = None, tasks: FilePath | None = None, **options: Any
+) -> Recording:
+    """Run an exported team, frozen, on a question or a file of tasks. `options` go to `record`."""
+    given = {"population": team, "question": question, "tasks": tasks}
+    return record(economy, config=given | options.pop("config", {}), **options)

@@ -3,9 +3,11 @@
 import re
 from fractions import Fraction
 
-_MARKER = re.compile(
-    r"(?i:\banswer\b[*_ ]*(?::|is\b:?)|^[#* ]*final answer[* ]*$)|^A:|^####(?= *[-$\d])", re.M
+_MARK = re.compile(
+    r"(?i:(?:\bfinal |^\W{0,9})answer[*_ ]*:|^[#* ]{0,9}final answer[* ]*$)|^A:|^####(?= *[-$\d])",
+    re.MULTILINE,
 )
+_WEAK_MARK = re.compile(r"(?i)\banswer(?: is\b:?|:)")  # as also in "the answer is correct"
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
 _NUMBER = re.compile(
     rf"(?<![\w.])(?P<sign>[-−+]?)[$€£]?(?P<digits>{_DIGITS}(?:[eE][-+]?\d{{1,3}})?)"
@@ -14,10 +16,12 @@ _NUMBER = re.compile(
 
 
 def final_answer(text: str) -> str | None:
-    """What follows the last mark such as `Final answer:`, or else what the last box holds."""
-    marks, box = list(_MARKER.finditer(text)), _last_box(text)
-    if not marks or (box is not None and text.rfind("\\boxed") >= marks[-1].end()):
+    """What the last box holds, or what follows the last mark such as `Final answer:`."""
+    marks, box = list(_MARK.finditer(text)), _last_box(text)
+    if box is not None and (not marks or text.rfind("\\boxed") >= marks[-1].end()):
         return box
+    if not (marks := marks or list(_WEAK_MARK.finditer(text))):
+        return None
     lines = text[marks[-1].end() :].replace("**", "").strip().splitlines()
     if lines and lines[0].strip() in ("$$", "\\["):
         return " ".join(lines)

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import threading
 from functools import cache
+from typing import Any
 
 TIMEOUT_S = 5
+_SMALL = 1e-3
 _KILL_AFTER_S = 60  # a signal cannot interrupt one long operation on big integers
 
 _one_at_a_time = threading.Lock()
@@ -62,24 +64,30 @@ def _stop(worker: "subprocess.Popen[str]") -> None:
 
 def _compare(reference: str, answer: str, is_marked: bool, timeout_s: int) -> bool:
     from math_verify import parse, verify
-    from sympy import Number
 
-    def read(text: str) -> list[object]:
-        found: list[object] = parse(text, parsing_timeout=timeout_s, raise_on_error=True)
+    def read(text: str) -> list[Any]:
+        found: list[Any] = parse(text, parsing_timeout=timeout_s, raise_on_error=True)
         return found
 
-    # Bare LaTeX is only found inside delimiters. Prose, such as "18 eggs", is read as it stands.
-    is_prose = re.search(r"(?<!\\)\$|\\[(\[]|(?:^|\s)[A-Za-z]{3,}\b", answer)
+    # The library finds LaTeX only inside delimiters, so a bare answer gets a box, less any units.
+    formula = re.split(r",?(?:^|\s)(?!and\b)[A-Za-z]{3,}\b(?![^{]*})", answer)[0].removesuffix(".")
+    is_bare = is_marked and formula and not re.search(r"(?<!\\)(\$|\\[(\[])", answer)
     wanted = read(f"\\boxed{{{reference.strip('$')}}}")
-    given = read(answer) if is_prose or not is_marked else []
-    if is_marked and not given:
-        given = read(f"\\boxed{{{answer.removesuffix('.')}}}")
+    given = read(f"\\boxed{{{formula}}}" if is_bare else answer)
     if not wanted:
         raise ValueError("the reference cannot be read")
-    # The library rounds to six decimals, at which all small numbers are equal.
-    is_small = isinstance(wanted[0], Number) and 0 < abs(wanted[0]) < 1e-3
-    options = {"float_rounding": 30} if is_small else {}
-    return bool(verify(wanted, given, timeout_seconds=timeout_s, raise_on_error=True, **options))
+    is_equal = verify(wanted, given, timeout_seconds=timeout_s, raise_on_error=True)
+    return bool(is_equal) and not _are_small_and_apart(wanted[0], given[0])
+
+
+def _are_small_and_apart(*values: Any) -> bool:
+    """The library rounds, and so takes 1/2^99 for 1/2^98."""
+    numbers = [getattr(value, "rhs", value) for value in values]
+    if not all(getattr(number, "is_number", False) and number.is_finite for number in numbers):
+        return False
+    first, second = (number.doit().evalf(30) for number in numbers)
+    size = max(abs(first), abs(second))
+    return bool(size < _SMALL and abs(first - second) > size * _SMALL)
 
 
 def _serve() -> None:

@@ -56,7 +56,8 @@ def terms_of(domain: Domain, preset: str, *given: Mapping[str, Any]) -> Terms:
         terms |= _REFERENCE | dict(domain.reference_terms)
     for layer in given:
         terms |= {name: layer[name] for name in _COMMON if layer.get(name) is not None}
-    return Terms(domain.name, **terms | {name: millionths(terms[name]) for name in _MONEY})
+    terms |= {name: millionths(terms[name]) for name in _MONEY}
+    return Terms(domain.name, **terms)
 
 
 def check(terms: Terms, founders: int) -> None:

@@ -56,12 +56,12 @@ class Society:
     def found(self, roles: Sequence[Role], *, endowed: bool) -> None:
         for role in roles:
             for strategy in role.strategies:
-                prompts = {
-                    "role_prompt": role.prompt,
-                    "strategy": strategy,
-                    "wake_up": role.wake_up,
-                }
-                birth = Born(next_id(self.run, role.name), role.name, None, "founder", **prompts)
+                birth = Born(
+                    *(next_id(self.run, role.name), role.name, None, "founder"),
+                    role_prompt=role.prompt,
+                    strategy=strategy,
+                    wake_up=role.wake_up,
+                )
                 self._admit(birth, endowed)
 
     def restore(self, exported: TeamFile) -> None:

@@ -1,13 +1,19 @@
-"""Rule-based stand-ins for the model. They read only their prompts, and are no test of the method."""
+"""Rule-based stand-ins for the model. They read only their prompts, and know no references."""
 
 import json
 import re
 
 from simledger import Request
-from simledger.scenarios.economy.players import maths
+from simledger.scenarios.economy.players import accelerator, cloudcast, finance, maths, research
 from simledger.scenarios.economy.players.reading import Scene, scene_of, words_in
 
-_PLAYERS = (maths,)
+_PLAYERS = (
+    cloudcast,
+    accelerator,
+    finance,
+    research,
+    maths,
+)  # the first that knows the scene plays
 _OVERLAP = 0.6
 
 

@@ -20,6 +20,12 @@ class Scene(NamedTuple):
         """The roles that have acted, in order."""
         return re.findall(r"^\[([a-z]+)\] ", self.transcript, re.MULTILINE)
 
+    @property
+    def number(self) -> int:
+        """The first number in the strategy, which says how much to do in a turn."""
+        found = re.search(r"[1-9]\d?", self.strategy)
+        return int(found[0]) if found else 1
+
 
 def scene_of(request: Request) -> Scene:
     def found(pattern: str) -> str:

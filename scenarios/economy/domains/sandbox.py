@@ -1,0 +1,41 @@
+"""Runs a routing program inside pydantic-monty, which gives it no files and no network."""
+
+from fractions import Fraction
+
+import msgspec
+
+from simledger.scenarios.economy.domains.network import Broadcast, BrokenPlan, Prices, cost_of
+
+TIME_LIMIT_S, MEMORY_LIMIT_BYTES = 10.0, 128 * 2**20
+_MAX_ERROR_LENGTH = 300
+
+
+class Outcome(msgspec.Struct):
+    """The dollars for each broadcast and in all, or why there are none."""
+
+    costs: list[float] = []
+    total: float | None = None
+    error: str | None = None
+
+
+def run_program(program: str, prices: Prices, broadcasts: list[Broadcast]) -> Outcome:
+    """The program gets copies, and returns only paths. They are priced out here."""
+    from pydantic_monty import CollectString, Monty, MontyError, ResourceLimits
+
+    limits = ResourceLimits(
+        max_feed_duration_secs=TIME_LIMIT_S, max_memory=MEMORY_LIMIT_BYTES, max_total_sleep_secs=0
+    )
+    costs = []
+    try:
+        with Monty(max_processes=1, request_timeout=3 * TIME_LIMIT_S) as pool:
+            for broadcast in broadcasts:
+                with pool.checkout(limits=limits) as session:
+                    plan = session.feed_run(
+                        f"{program}\n\nroute(_prices, _broadcast)",
+                        inputs={"_prices": prices, "_broadcast": msgspec.to_builtins(broadcast)},
+                        print_callback=CollectString(2**20),
+                    )
+                costs.append(cost_of(plan, broadcast, prices))
+    except (MontyError, BrokenPlan) as error:
+        return Outcome(error=str(error)[:_MAX_ERROR_LENGTH])
+    return Outcome(list(map(float, costs)), float(sum(costs, Fraction())))
