@@ -114,10 +114,13 @@ def read_map(text: str) -> tuple[Grid, Cell]:
 
 def _tiles(number: int, line: str) -> str:
     """One row, typed or saved from a spreadsheet, without what separates its cells."""
-    fields = re.split(r"[,;|\t]", line.replace('"', "").strip().rstrip(",;|\t "))
+    fields = re.split(r"[,;|\t]", line.replace('"', "").rstrip(",;|\t "))
     row = "".join("".join(fields).split())
     if stranger := next((tile for tile in row if tile.upper() not in TILES), None):
-        raise ValueError(f"line {number} has the unknown tile {stranger!r}. The tiles are {LEGEND}")
+        raise ValueError(
+            f"line {number} has the unknown tile {stranger!r}. "
+            f"A map has no title, and only these tiles: {LEGEND}"
+        )
     if row and not all(field.strip() for field in fields):
         raise ValueError(f"line {number} has a blank cell. Write {EMPTY} for an empty one")
     return row.upper()

@@ -17,7 +17,7 @@ _ANGLES = {"up": 0, "right": 90, "down": 180, "left": 270}
 
 
 def routes(run: Recording) -> "TopLevelMixin":
-    """Each episode's route, up to the last 12. B is the start, G goal, F food, T trap, S social."""
+    """The last routes, up to 12, with a dot a step. B start, G goal, F food, T trap, S social."""
     board = _Board(run)
     outcomes = {ended.data.episode: ended.data.outcome for ended in run.events(EpisodeEnded)}
     stops: dict[int, list[dict[str, Any]]] = {}
@@ -29,10 +29,9 @@ def routes(run: Recording) -> "TopLevelMixin":
     for episode, route in list(stops.items())[-_MAX_PANELS:]:
         title = f"Episode {episode}: {outcomes.get(episode, 'unfinished')} at step {len(route) - 1}"
         line = board.chart(route).mark_line(strokeWidth=3, opacity=0.5).encode(order="step:Q")
-        panels[title] = [
-            line,
-            board.chart(route[-1:]).mark_point(size=board.cell_area, filled=False),
-        ]
+        dots = board.chart(route[1:]).mark_circle(size=board.cell_area / 6, opacity=0.5)
+        end = board.chart(route[-1:]).mark_point(size=board.cell_area, filled=False)
+        panels[title] = [line, dots, end]
     return board.side_by_side(panels)
 
 
