@@ -62,9 +62,7 @@ class Fork:
         self._roster = Roster(models, embedder, program.rules, access, self._endpoint)
         self._flip = None if changes.flip is None else self._reversible(changes.flip)
         self._override = changes.reply[0] if changes.reply else self._flip
-        self._same_code = program.version == parent.started.version and (
-            (source and source.sha256) == (noted.source and noted.source.sha256)
-        )
+        self._same_code = _is_same_code(parent, program, source)
         self._job = self._plan(program)
         self._check()
 
@@ -90,7 +88,7 @@ class Fork:
             parent=Origin(self._parent.head, changed, changes.at, reply, self._flip),
             flips=tuple(sorted(flips ^ ({self._flip} if self._flip is not None else set()))),
         )
-        self._same_world = self._same_code and not changed
+        self._same_settings = not changed
         return program.job(started, files)
 
     def _reversible(self, seq: int) -> int:
@@ -157,12 +155,10 @@ class Fork:
         if not isinstance(answer, EffectRan):
             return not self._is_asked_anew(seq, answer)
         # A closure or a method can hold state that its arguments do not show.
-        is_unchanged = self._same_world and not self._shared_until and not self._changes.models
-        return (
-            answer.error is None
-            and self._same_code
-            and (is_unchanged or answer.function.isidentifier())
-        )
+        changes = self._changes
+        is_changed = changes.models or changes.embedder or self._moved or self._shared_until
+        is_same = answer.function.isidentifier() or (self._same_settings and not is_changed)
+        return answer.error is None and self._same_code and is_same
 
     def _is_asked_anew(self, seq: int, answer: Answer) -> bool:
         changes, before = self._changes, self._parent.started
@@ -193,3 +189,11 @@ class Fork:
         if self._access.base_url or self._changes.switch_endpoint or not self._parent.uses_a_server:
             return Endpoint.of(self._access).address
         return self._parent.notes.endpoint if self._parent.notes else None
+
+
+def _is_same_code(parent: Recording, program: Program, source: Source | None) -> bool:
+    """False also when it cannot be known, as in a notebook."""
+    noted = parent.notes and parent.notes.source
+    if source or noted:
+        return bool(source and noted and source.sha256 == noted.sha256)
+    return program.version == parent.started.version and program.function.__module__ != "__main__"

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from simledger.engine.access import Meter
 from simledger.engine.journal import Journal, Receipt, read_receipts
-from simledger.engine.models.roster import DEFAULT_ROLE, is_served
+from simledger.engine.models.roster import DEFAULT_ROLE, FUNCTION, is_served
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput
 from simledger.events.log import Log
@@ -76,7 +76,8 @@ class Recording(Log):
     @property
     def cost(self) -> float | None:
         """Dollars paid for this run's own calls, or None if that is not known."""
-        if self.notes is None and self.uses_a_server:
+        has_function = any(name.startswith(FUNCTION) for name in self.started.models.values())
+        if has_function or (self.notes is None and self.uses_a_server):
             return None
         amounts = [receipt.usd for receipt in self.receipts()]
         return None if None in amounts else math.fsum(filter(None, amounts))

@@ -18,7 +18,7 @@ from simledger.engine.access import Access
 from simledger.engine.execute import Job
 from simledger.engine.journal import JOURNAL, Entry, Journal, read_receipts
 from simledger.engine.ledger import Ledger, Sealed
-from simledger.engine.models.embedders import LEXICAL, MINILM
+from simledger.engine.models.embedders import LEXICAL, MINILM, check_minilm
 from simledger.engine.models.endpoint import Endpoint
 from simledger.engine.models.roster import (
     DEFAULT_ROLE,
@@ -56,6 +56,8 @@ def plan(
     models = {DEFAULT_ROLE: RULES, **models}
     names = [name_of(model) for model in models.values()]
     embedder = embedder or (MINILM if any(map(is_served, names)) else LEXICAL)
+    if embedder == MINILM:
+        check_minilm()
     roster = Roster(models, embedder, program.rules, access, partial(Endpoint.of, access))
     defaults = program.rules_defaults if set(names) == {RULES} else {}
     logged, files = settings.settle(program.config_type, settings.merged(defaults, config))

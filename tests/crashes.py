@@ -2,10 +2,13 @@
 
 import errno
 import io
+import os
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
+
+import simledger
 
 
 @contextmanager
@@ -31,3 +34,12 @@ def failing_disk(nth):
 
     with patch.object(Path, "open", open_file):
         yield disk
+
+
+def record_or_resume(scenario, config, options, process_id):
+    """One sitting at the run `a`, in a process that tells the test how to kill it."""
+    process_id.value = os.getpid()
+    if Path("runs/a").exists():
+        simledger.resume("a", **options)
+    else:
+        simledger.record(scenario, name="a", config=config, **options)

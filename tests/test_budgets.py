@@ -94,3 +94,9 @@ def test_a_dollar_budget_on_an_unpriced_model_is_refused(cli, serve, auction_fil
     assert not Path("runs").exists()
     assert "unpriced" in cli(command).out
     assert "$0.0036" in cli(f"{command} --budget 5 --price homemade=1,2").out
+
+
+def test_a_model_function_is_unpriced_not_free(auction_file):
+    with pytest.raises(simledger.BadInput, match="max_calls"):
+        simledger.record("auction.py", model=lambda request: "paid for somewhere", budget=5)
+    assert simledger.record("auction.py", model=lambda request: '{"amount": 1}').cost is None

@@ -202,3 +202,10 @@ def test_starting_up_imports_nothing_heavy():
     )
     heavy = {"altair", "duckdb", "fastapi", "numpy", "openai", "pydantic", "rich", "scipy"}
     assert not heavy & set(loaded.stdout.split())
+
+
+def test_a_run_ends_by_naming_unusable_replies_and_unused_models(cli, serve, auction_file):
+    server = serve(lambda request: '{"amount": 5}' if len(server.requests) > 2 else "no")
+    outcome = cli(f"run auction.py --model m --model jugde=big --base-url {server.url}")
+    assert "2 invalid" in outcome.out
+    assert "'jugde'" in outcome.err

@@ -1,11 +1,14 @@
 """How a run, an explanation and a comparison read in a terminal."""
 
+import sys
+from collections import Counter
 from typing import Any
 
 from simledger.cli.options import Format
-from simledger.cli.terminal import cell, say, say_diff, say_fields, say_json, say_table
+from simledger.cli.terminal import cell, printable, say, say_diff, say_fields, say_json, say_table
 from simledger.engine.access import dollars
-from simledger.engine.models.roster import RULES
+from simledger.engine.models.roster import DEFAULT_ROLE, RULES
+from simledger.events.core import LlmCalled
 from simledger.replay.comparison import Comparison, Differences
 from simledger.replay.differences import flattened
 from simledger.replay.explanation import Explanation
@@ -19,10 +22,21 @@ def say_outcome(run: Recording, format: Format) -> None:
     """The end of `run`, `resume` and `fork`."""
     meter, summary = run.meter, run.summary()
     reused, lost = (meter.reused, meter.lost) if meter else (0, 0)
+    outcomes, roles = Counter[str](), {DEFAULT_ROLE}
+    for call in run.events(LlmCalled):
+        outcomes[call.data.outcome] += 1
+        roles.add(call.data.role)
+    for role in run.started.models.keys() - roles:
+        print(
+            printable(f"No call had the role {role!r}, so its model was unused."), file=sys.stderr
+        )
     if format is Format.JSON:
-        say_json(summary | {"reused": reused, "new": summary["calls"] - reused, "in_flight": lost})
+        counts = {"reused": reused, "new": summary["calls"] - reused, "in_flight": lost}
+        say_json(summary | counts | {"outcomes": outcomes})
         return
     say_headline(run)
+    if faults := [f"{count:,} {name}" for name, count in outcomes.items() if name != "ok"]:
+        say(f"Of the replies, {', '.join(faults)}. The `calls` view has them.", "yellow")
     if meter and run.started.parent:
         say(
             f"{reused:,} replies were reused from the parent, and {meter.calls - reused:,} are new."

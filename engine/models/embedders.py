@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
-from simledger.events.errors import Stopped
+from simledger.events.errors import BadInput, Stopped
 from simledger.projections import portable
 
 LEXICAL = "lexical"
@@ -41,8 +42,17 @@ def minilm(text: str) -> Sequence[float]:
     return portable.normalised(network.run(None, inputs)[0][0].mean(axis=0).tolist())
 
 
+def check_minilm() -> None:
+    if find_spec("onnxruntime") is None:
+        raise BadInput(
+            f"{MINILM} needs onnxruntime, which is not installed for this Python. "
+            "Install it, use Python 3.11 to 3.14, or name another embedder with --embedder."
+        )
+
+
 @cache
 def _load_minilm() -> tuple[Any, Any]:
+    check_minilm()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
     import onnxruntime
     import tokenizers

@@ -63,6 +63,10 @@ class Roster:
         self._access = access
         self._endpoint = endpoint
         self._server: Server | None = None
+        if access.budget is not None and any(n.startswith(FUNCTION) for n in self.names.values()):
+            raise BadInput(
+                "A function has no price, so a dollar budget cannot hold. Use max_calls."
+            )
 
     @property
     def served(self) -> list[str]:

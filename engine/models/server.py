@@ -36,7 +36,7 @@ class Server:
         self._prices = Prices(self._address, access.prices)
         self._output_cap = None if access.budget is None else BUDGET_OUTPUT_CAP
         self._dialects: defaultdict[str, Dialect] = defaultdict(Dialect)
-        self._has_answered = False
+        self._has_answered = self._has_rejected = False
         key = endpoint.key()
         for model in models:
             if access.budget is not None and self._prices.usd(model, 1, 1) is None:
@@ -74,6 +74,9 @@ class Server:
         try:
             reply, adaptations = await self._chat(question, model)
         except Rejection as rejection:
+            if not self._has_rejected:  # a scenario may let the agent abstain, and say nothing
+                self._has_rejected = True
+                warn("rejected", model=model, cause=rejection.message)
             call = (question.key, question.sample, model)
             answer = LlmCalled(*call, rejection.message, "rejected", role=question.role)
             return answer, Receipt(question.key, question.sample, usd=0.0)

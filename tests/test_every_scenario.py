@@ -1,0 +1,82 @@
+"""What must hold for every built-in scenario."""
+
+import json
+import multiprocessing
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from crashes import record_or_resume
+from fake_server import completion
+
+import simledger
+from simledger.registry import find
+
+SMALL = {
+    "skills": {"generations": 1, "type_bins": 4, "measure_bins": 4, "episodes": 2},
+    "economy": {"episodes": 8, "test_size": 4},
+    "latent": {"episodes": 2, "steps": 7, "map_view": "text"},
+    "signalling": {"rounds": 75, "permutations": 10},
+}
+PRELOADED = ["simledger.engine.models.server", *(f"simledger.scenarios.{name}" for name in SMALL)]
+KILLS, CONCURRENCY = 50, 4
+
+
+class RulesBehindAServer:
+    """Serves a scenario's rule-based players, and kills its client at chosen requests."""
+
+    def __init__(self, name):
+        self.rules, self.lock = find(name).rules, threading.Lock()
+        self.asked, self.kill_at, self.client = [], set(), None
+
+    def __call__(self, body):
+        identity = str(body["seed"])
+        with self.lock:
+            self.asked.append(identity)
+            if self.kill_at and len(set(self.asked)) >= min(self.kill_at) and self.client.value:
+                self.kill_at.remove(min(self.kill_at))
+                os.kill(self.client.value, signal.SIGKILL)
+                self.client.value = 0
+        schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
+        request = simledger.Request(identity, 0, body["messages"], body["model"], schema, {}, 0)
+        response = completion(self.rules(request))
+        response.body["id"] = identity
+        return response
+
+
+def arrived():
+    lines = Path("runs/a/journal.jsonl").read_text().splitlines()
+    whole = [json.loads(line) for line in lines if line.endswith("}}")]
+    return {entry["receipt"]["provider_id"] for entry in whole if "receipt" in entry}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_killed_at_50_seeded_points_it_ends_in_the_same_bytes(serve, name):
+    players = RulesBehindAServer(name)
+    models = {role: role for role in (*find(name).roles, "default")}
+    options = {"model": models, "embedder": "lexical", "base_url": serve(players).url}
+    clean = simledger.record(name, config=SMALL[name], store="clean", **options)
+    calls = len(players.asked)
+
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(PRELOADED)
+    players.asked, players.client = [], processes.Value("i", lock=False)
+    players.kill_at = set(random.Random(name).sample(range(1, calls), KILLS))
+    kept = []
+    while True:
+        arguments = (name, SMALL[name], options | {"concurrency": CONCURRENCY}, players.client)
+        process = processes.Process(target=record_or_resume, args=arguments)
+        process.start()
+        process.join()
+        if process.exitcode != -signal.SIGKILL:
+            break
+        kept.append((arrived(), len(players.asked)))
+
+    assert (process.exitcode, len(kept)) == (0, KILLS)
+    assert simledger.load("a").path.read_bytes() == clean.path.read_bytes()
+    assert len(players.asked) <= calls + KILLS * CONCURRENCY
+    for identities, asked_by_then in kept:
+        assert not identities & set(players.asked[asked_by_then:])
