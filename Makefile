@@ -5,7 +5,7 @@ UV := .tools/bin/uv
 RUN := $(UV) run --python $(PYTHON)
 export MODELS
 
-.PHONY: demo test test-live lint
+.PHONY: demo test test-live lint bench
 
 demo: $(UV)
 	$(RUN) --no-dev simledger demo
@@ -21,6 +21,15 @@ lint: $(UV)
 	$(RUN) --all-extras ruff format --check
 	$(RUN) --all-extras mypy
 	$(RUN) --all-extras lint-imports
+
+bench: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-peers
+	$(UV) pip install --quiet --python .venv-peers -r benchmarks/peers/requirements.txt
+	$(RUN) python benchmarks/against_peers.py .venv-peers/bin/python
+	$(RUN) python benchmarks/against_sdk.py
+	$(RUN) python benchmarks/scale.py
+	$(RUN) python benchmarks/study_scale.py
+	$(RUN) python benchmarks/viewer_scale.py
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -1,0 +1,58 @@
+"""The manual's examples run, page by page, in a folder that holds only `examples/`.
+
+`sh` and `python` blocks run in order. A block with `title="FILE"` is written to that file.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import simledger
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r'^```(\w*)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+
+
+def examples_of(page):
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    return [block for block in blocks if block[1] or block[0] in ("sh", "python")]
+
+
+@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, monkeypatch):
+    shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = ModuleType("notebook")
+    monkeypatch.setitem(sys.modules, "notebook", notebook)
+    for language, title, code in examples_of(page):
+        if title:
+            Path(title).parent.mkdir(parents=True, exist_ok=True)
+            Path(title).write_text(code, "utf-8")
+        elif language == "python":
+            exec(compile(code, page.name, "exec"), vars(notebook))
+        else:
+            done = subprocess.run(["bash", "-euc", code], capture_output=True, text=True)
+            assert done.returncode == 0, code + done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    text = BLOCK.sub("", page.read_text("utf-8"))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_names_every_export():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in simledger.__all__ if not re.search(rf"`@?{name}\b", page)] == []
