@@ -61,7 +61,7 @@ def settle(
 def from_log(
     model: "type[BaseModel]", logged: Mapping[str, Any], files: Iterable[InputRead]
 ) -> "BaseModel":
-    return _validate(model, dict(logged), files, lambda path: False)
+    return _validate(model, dict(logged), files, None)
 
 
 def to_log(config: "BaseModel") -> tuple[dict[str, Any], tuple[InputRead, ...]]:
@@ -86,11 +86,16 @@ def _validate(
     model: "type[BaseModel]",
     given: dict[str, Any],
     files: Iterable[InputRead],
-    may_read: Callable[[str], bool],
+    may_read: Callable[[str], bool] | None,
 ) -> "BaseModel":
+    """Validators find `from_log` and `may_read(path)` in their context."""
     from pydantic import ValidationError
 
-    context = {"files": {DIGEST_PREFIX + f.sha256: f for f in files}, "may_read": may_read}
+    context = {
+        "files": {DIGEST_PREFIX + file.sha256: file for file in files},
+        "from_log": may_read is None,
+        "may_read": may_read or (lambda path: False),
+    }
     while True:
         try:
             return model.model_validate(given, strict=False, context=context, by_name=True)
