@@ -15,10 +15,11 @@ from simledger.replay.store import check_output
 from simledger.studies import Study, presentation
 from simledger.studies.audit import StudyAudit
 from simledger.studies.design import read_design, shipped
-from simledger.studies.estimating import BYTES_PER_TOKEN, Estimate
+from simledger.studies.estimating import BYTES_PER_TOKEN, Cost, Estimate
 from simledger.studies.results import Row
 
 _MAX_NAMED_FAULTS = 20
+_MAX_SEEDS_SHOWN = 8
 
 
 class StudyFormat(StrEnum):
@@ -72,15 +73,11 @@ def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
         say_json(estimate)
         return
     say(f"{estimate.study}: {estimate.cells:,} cells, {estimate.to_run:,} still to run", "bold")
-    lines = [(row.condition, row.model, len(row.runs), row) for row in estimate.conditions]
-    say_table(
-        [
-            {"condition": condition, "model": model, "cells": cells, "to run": row.to_run}
-            | {"calls": row.calls, "tokens in": row.input_tokens, "tokens out": row.output_tokens}
-            | {"cost": None if row.calls is None else dollars(row.usd)}
-            for condition, model, cells, row in (*lines, ("total", "", estimate.cells, estimate))
-        ]
-    )
+    lines = [
+        {"condition": row.condition, "model": row.model, "seeds": _some(row.seeds)} | _cost(row)
+        for row in estimate.conditions
+    ]
+    say_table([*lines, {"condition": "total", "model": "", "seeds": ""} | _cost(estimate)])
     for problem in dict.fromkeys(row.problem for row in estimate.conditions if row.problem):
         say(f"A rehearsal with the rule-based players gave no estimate. {problem}", "red")
     say(
@@ -128,6 +125,21 @@ def say_audit(study: Study, audit: StudyAudit, verdict: str) -> None:
     if failed := study.progress.get("failed"):
         say(f"{failed:,} of its cells ended in an error of their scenario.")
     say(f"head {audit.head}")
+
+
+def _cost(cost: Cost) -> dict[str, int | str | None]:
+    return {
+        "to run": cost.to_run,
+        "calls": cost.calls,
+        "tokens in": cost.input_tokens,
+        "tokens out": cost.output_tokens,
+        "cost": None if cost.calls is None else dollars(cost.usd),
+    }
+
+
+def _some(seeds: list[int]) -> str:
+    shown = seeds if len(seeds) <= _MAX_SEEDS_SHOWN else [*seeds[:2], "…", seeds[-1]]
+    return ",".join(map(str, shown))
 
 
 def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:

@@ -1,6 +1,6 @@
 """`replay` and `verify` of a whole study. One bad cell does not hide the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import msgspec
 
@@ -54,26 +54,22 @@ def verify_study(
         invariants = found.invariants if found else ()
         return verify_run(run.reread(cached=False), invariants, why_not, None).checks
 
-    return _audit(
-        study, "chain", verify, [] if head is None else [head_check(study.head, head)]
-    )
+    return _audit(study, "chain", verify, [] if head is None else [head_check(study.head, head)])
 
 
 def _audit(
     study: Study, name: str, check: Callable[[Recording], list[Check]], own: list[Check]
 ) -> StudyAudit:
-    def checks_of(cell: CellResult) -> Iterator[Check]:
-        run = study.run(cell.run)
-        if run is None or cell.status in ("changed", "damaged"):
-            yield Check(
-                "cell", "failed", cell.problem if run and cell.problem else "It has no run."
-            )
-            return
+    def checks_of(cell: CellResult) -> list[Check]:
+        if (run := study.run(cell.run)) is None:
+            return [Check("cell", "failed", "It has no run. Sweep the study again.")]
+        if cell.status in ("changed", "damaged"):
+            return [Check("cell", "failed", cell.problem or cell.status)]
         try:
-            yield from check(run)
+            return check(run)
         except (DamagedLog, Diverged) as error:
-            yield Check(name, "failed", str(error))
+            return [Check(name, "failed", str(error))]
 
-    cells = [CellAudit(cell.run, cell.head, list(checks_of(cell))) for cell in study.cells]
+    cells = [CellAudit(cell.run, cell.head, checks_of(cell)) for cell in study.cells]
     every = (*own, *(each for cell in cells for each in cell.checks))
     return StudyAudit(study.name, study.head, all(c.status != "failed" for c in every), own, cells)

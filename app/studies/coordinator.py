@@ -12,7 +12,7 @@ from simledger.studies.allowances import Amount, Purse
 from simledger.studies.manifest import Account, Cell, StudyFolder
 from simledger.studies.orders import Order, Outcome
 from simledger.studies.planning import Plan
-from simledger.studies.pools import MAX_WORKERS, Pool
+from simledger.studies.pools import INTERRUPTED, MAX_WORKERS, Pool
 
 _TICK_S = 0.1
 _MAX_LOSSES = 3  # a cell that loses this many workers is probably what kills them
@@ -78,7 +78,10 @@ class Coordinator:
                     self._collect()
                     show(self._tally())
                 except KeyboardInterrupt:
-                    self._halt = "It was interrupted."
+                    if self._halt == INTERRUPTED.problem:  # a second Ctrl-C will not wait
+                        self._pool.kill()
+                        break
+                    self._halt = INTERRUPTED.problem
                     self._pool.stop()
         finally:
             self._write_account()

@@ -54,6 +54,7 @@ class Cost(msgspec.Struct, kw_only=True):
 class ConditionEstimate(Cost):
     condition: str
     model: str
+    seeds: list[int]
     runs: list[str]
     problem: str | None = None  # why it could not be rehearsed
 
@@ -82,9 +83,10 @@ def estimate(
     plan = history.fitted(plan, folder)
     access = Access(base_url, prices={**folder.account().prices, **(prices or {})})
     tariff = Prices(Endpoint.of(access).address, access.prices)
-    rows = {c.name: ConditionEstimate(c.name, c.model, []) for c in plan.manifest.conditions}
+    rows = {c.name: ConditionEstimate(c.name, c.model, [], []) for c in plan.manifest.conditions}
     firsts: dict[str, Cell] = {}
     for cell, run in history.stored_runs(plan, folder.store):
+        rows[cell.condition].seeds.append(cell.seed)
         rows[cell.condition].runs.append(cell.run)
         if run is None or run.ending is None:
             rows[cell.condition].to_run += 1

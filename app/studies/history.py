@@ -32,6 +32,8 @@ def fitted(plan: Plan, folder: StudyFolder) -> Plan:
     store, cells, earlier = folder.store, plan.manifest.cells, list[str]()
     if folder.exists():
         before = folder.manifest()
+        if before.scenario != plan.manifest.scenario:
+            raise BadInput(f"{plan.name} is a study of {before.scenario}. {_WAY_OUT}")
         runs = {cell.digest: cell.run for cell in before.cells if cell.run in store}
         cells = [msgspec.structs.replace(c, run=runs.get(c.digest, c.run)) for c in cells]
         earlier = [*before.retired, *runs.values()]

@@ -156,7 +156,7 @@ def digest_of(started: RunStarted) -> str:
 
 
 def text_of(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def label_of(factors: Mapping[str, Any]) -> str:

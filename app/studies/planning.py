@@ -1,5 +1,6 @@
 """From a study's file to its cells. Every condition is checked, and no store is touched."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -97,8 +98,9 @@ def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
         found = find(path)
         return found, path if ".py:" in path else f"{path}:{found.name}"
     found = find(given)
-    is_installed = found.name in installed() and installed()[found.name].load() is found
-    return found, given if isinstance(given, str) else found.name if is_installed else found
+    if found.name in installed() and find(found.name) is found:
+        return found, found.name
+    return found, given
 
 
 def _name_of(stem: str, design: Design, changes: Changes) -> str:
@@ -134,12 +136,17 @@ def _changed(design: Design, changes: Changes) -> Design:
 
 def _beside(folder: Path, settings: dict[str, Any], scenario: Scenario) -> dict[str, Any]:
     """A file that a study names lies beside the study, wherever the command is typed."""
-    for name, field in scenario.config_type.model_fields.items():
-        is_file = InputFile in (field.annotation, *get_args(field.annotation))
-        if is_file and isinstance(settings.get(name), str):
-            path = folder / Path(settings[name]).expanduser()
-            settings[name] = str(path) if os.path.isfile(path) else settings[name]  # noqa: PTH113
-    return settings
+
+    def located(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(located, value))
+        return str(folder / Path(value).expanduser()) if isinstance(value, str) else value
+
+    fields = scenario.config_type.model_fields.items()
+    files = {
+        n for n, field in fields if InputFile in (field.annotation, *get_args(field.annotation))
+    }
+    return {name: located(value) if name in files else value for name, value in settings.items()}
 
 
 def _cells_of(study: str, label: str, choice: Choice, setup: Setup) -> list[Cell]:
@@ -171,6 +178,8 @@ def _check(manifest: Manifest) -> None:
     matching(conditions, manifest.baseline, "baseline")
     for figures in manifest.paper.results if manifest.paper else ():
         matching(conditions, figures.where, "published result")
+        if not all(map(math.isfinite, (*figures.mean.values(), *figures.sd.values()))):
+            raise BadInput("A published figure is nan or inf. Leave out one that is not known.")
     factors = {name for condition in conditions for name in condition.factors}
     for plot in manifest.plots:
         if plot.colour is not None and plot.colour not in factors:

@@ -17,6 +17,7 @@ from simledger.engine.access import Meter
 from simledger.studies.orders import Order, Outcome, Report, perform
 
 MAX_WORKERS = 512
+_LEAVING_S = 5
 INTERRUPTED = Outcome("stopped", "It was interrupted.")
 
 
@@ -47,6 +48,9 @@ class Pool:
     def stop(self) -> None:
         """Interrupt the running cells. Each still gives its outcome."""
         self._stopping.set()
+
+    def kill(self) -> None:
+        """End the workers at once, where that can be done."""
 
     def _perform(self, order: Order, report: Report) -> Outcome:
         return perform(order, interrupting(self._stopping.is_set, report))
@@ -86,6 +90,11 @@ class Processes(Pool):
             for process in self._processes.values():
                 with suppress(OSError):
                     process.stdin.close()
+
+    def kill(self) -> None:
+        with self._lock:
+            for process in self._processes.values():
+                process.kill()
 
     def _perform(self, order: Order, report: Report) -> Outcome:
         thread = threading.get_ident()
@@ -145,6 +154,9 @@ def _dismiss(process: Any) -> int:
     for pipe in process.stdin, process.stdout:
         with suppress(OSError):
             pipe.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_LEAVING_S)
+    process.kill()  # a tool that hangs would keep it
     code: int = process.wait()
     return code
 

@@ -111,10 +111,22 @@ def _account_for(
         )
     account.endpoint = endpoint.address
     if needs_key:
-        from simledger.engine.models.server import Server
-
-        Server(endpoint, replace(access, budget=account.budget, prices=account.prices), served)
+        endpoint.key()
+    if account.budget is not None:
+        _check_prices(served, endpoint, account)
     return account
+
+
+def _check_prices(models: list[str], endpoint: Endpoint, account: Account) -> None:
+    from simledger.engine.models.prices import Prices
+
+    prices = Prices(endpoint.address, account.prices)
+    for model in models:
+        if prices.usd(model, 1, 1) is None:
+            raise BadInput(
+                f"A budget needs the price of {model}, which is not known. Give it with "
+                f"--price {model}=IN,OUT (dollars for a million tokens), or use --max-calls."
+            )
 
 
 def _take_stock(
