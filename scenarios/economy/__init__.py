@@ -10,7 +10,7 @@ from simledger import Demo, Recording, Run, record, scenario
 from simledger.scenarios.economy import biography, figures, invariants
 from simledger.scenarios.economy.config import Config, Settings
 from simledger.scenarios.economy.domain import Action, Domain, Role
-from simledger.scenarios.economy.domains import accelerator, cloudcast
+from simledger.scenarios.economy.domains import mappings, routing
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.events import Born, Died
 from simledger.scenarios.economy.players import rules
@@ -40,10 +40,10 @@ FilePath = str | os.PathLike[str]
 PARTS: dict[str, Any] = {
     "rules": rules,
     "roles": ("waker", "actor", "editor", "judge"),
-    "projections": (Team, Episodes, accelerator.Mappings, cloudcast.Routing),
+    "projections": (Team, Episodes, mappings.Mappings, routing.Routing),
     "invariants": (
         *(invariants.accounts, invariants.auctions, invariants.bids),
-        *(invariants.population, invariants.lineage, invariants.evaluation, cloudcast.costs),
+        *(invariants.population, invariants.lineage, invariants.evaluation, routing.costs),
     ),
     "explanations": {Born: biography.explain, Died: biography.explain},
     "figures": figures.ALL,

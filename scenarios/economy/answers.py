@@ -13,6 +13,8 @@ _NUMBER = re.compile(
     rf"(?<![\w.])(?P<sign>[-−+]?)[$€£]?(?P<digits>{_DIGITS}(?:[eE][-+]?\d{{1,3}})?)"
     rf"(?: ?/ ?(?P<below>[1-9]\d{{0,59}}))?(?!\d)"
 )
+# After a number, this makes it part of a formula or one of several guesses.
+_GOES_ON = re.compile(r" ?(?:or|to|and|[-+*/^×,]|\\times|\\cdot) ?[-$({]?\d| ?(?:\\sqrt|\\pi|√|π)")
 
 
 def final_answer(text: str) -> str | None:
@@ -33,9 +35,15 @@ def bare(text: str) -> str:
     return " ".join(text.casefold().split()).removesuffix(".").strip("*`\"'“” ").removesuffix(".")
 
 
-def numbers_in(text: str) -> list[Fraction]:
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("{,}", ",")
-    return [_value(found) for found in _NUMBER.finditer(text)]
+def number_given(answer: str, *, is_marked: bool) -> Fraction | None:
+    """A marked answer's first number after any `=`, or an unmarked reply's last number."""
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", answer).replace("{,}", ",")
+    if is_marked:
+        text = re.sub(r"(?<=\S) \([^()]*\)", "", text).rpartition("=")[2]  # less any aside
+    found = list(_NUMBER.finditer(text))
+    if not found or (is_marked and _GOES_ON.match(text, found[0].end())):
+        return None
+    return _value(found[0 if is_marked else -1])
 
 
 def as_number(text: str) -> Fraction | None:

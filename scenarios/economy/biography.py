@@ -150,7 +150,9 @@ class Life:
             steps, wins = (
                 sum(e.startswith("train") == is_training for e in x) for x in (woke, won)
             )
-            text += f"In {phase} it woke for {steps} steps and won {wins}. " * bool(steps)
+            text += f"In {phase} it won {wins} of the {steps} steps that it woke for. " * bool(
+                steps
+            )
         text = text or "It never woke. "
         if self.died is None:
             return Section("Fate", f"{text}It survives, as no settlement has found it below 0.")

@@ -15,6 +15,7 @@ from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.domains import DOMAINS
 from simledger.scenarios.economy.events import Terms
 from simledger.scenarios.economy.switches import Switches
+from simledger.scenarios.economy.tables import Row
 from simledger.scenarios.economy.tasks import MAX_QUESTION_LENGTH, Task, split
 from simledger.scenarios.economy.team_file import TeamFile
 
@@ -44,7 +45,7 @@ class Settings(Switches):
     question: str | None = Field(
         default=None, max_length=MAX_QUESTION_LENGTH, description="One question for that team."
     )
-    max_tokens: int | None = Field(default=None, ge=1, description="A cap on each reply.")
+    max_tokens: int | None = Field(default=None, ge=1, description="A cap on each turn.")
     temperature: float | None = Field(default=None, ge=0, le=2, description="Unset: the model's.")
 
     def make_domain(self) -> Domain:
@@ -60,9 +61,9 @@ class Settings(Switches):
 
     def tasks_for(self, stream: Stream) -> tuple[list[Task], list[Task]]:
         """The training tasks and the test tasks."""
-        if self.question is not None:
-            return [], [Task("question", self.question)]
         domain = self.make_domain()
+        if self.question is not None:
+            return [], [domain.adapt(Task("question", self.question), Row("question", {}))]
         tasks = _read(domain, "tasks", self.tasks) if self.tasks else domain.generate(stream)
         if self.population and (self.tasks or not domain.holds_out):
             return [], [task for task in tasks if task.split == "test"] or tasks
@@ -137,7 +138,8 @@ class Config(Settings):
     def _find_cloudcast_files(cls, given: Any, info: ValidationInfo) -> Any:
         """CloudCast is published as a folder: cost.csv, and a file for each broadcast."""
         path = given.get("tasks") if isinstance(given, dict) else None
-        if (info.context or {}).get("from_log") or not isinstance(path, str | os.PathLike):
+        may_read = (info.context or {}).get("may_read", bool)  # a log never chooses a file
+        if not isinstance(path, os.PathLike) and not (isinstance(path, str) and may_read(path)):
             return given
         path = Path(path).expanduser()
         prices = path / "cost.csv" if os.path.isdir(path) else path  # noqa: PTH112 (never raises)

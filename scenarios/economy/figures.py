@@ -48,7 +48,8 @@ def wealth(run: Recording) -> "alt.TopLevelMixin":
         color=alt.Color("role:N", legend=None),
     )
     shapes = alt.Scale(domain=["born", "bankrupt"], range=["circle", "M-1,-1L1,1M-1,1L1,-1"])
-    marks = base.transform_filter("datum.event").mark_point(size=24, strokeWidth=1.2, opacity=1)
+    events = base.transform_filter("datum.event")
+    marks = events.mark_point(size=28, strokeWidth=1.2, opacity=1, filled=False)
     layers = base.mark_line(strokeWidth=1, opacity=0.6).encode(detail="agent:N") + marks.encode(
         shape=alt.Shape("event:N", scale=shapes, title=None), tooltip=["agent:N", "wealth:Q"]
     )
@@ -90,7 +91,9 @@ def family_tree(run: Recording) -> "alt.TopLevelMixin":
         tooltip=["agent:N", "birth:N"],
     )
     links = base.transform_filter("datum.row != datum.parent_row").mark_rule(strokeWidth=0.8)
-    dashes = alt.StrokeDash("birth:N", title="Birth", sort=["good", "bad"])
+    dashes = alt.StrokeDash("birth:N", title="Birth").scale(
+        domain=["good", "bad"], range=[[1, 0], [1.5, 1.5]]
+    )
     survivors = base.transform_filter("datum.alive").mark_point(shape="triangle-right", filled=True)
     return alt.layer(
         links.encode(y2="parent_row:Q", strokeDash=dashes),
@@ -135,6 +138,7 @@ def learning_curve(run: Recording) -> "alt.TopLevelMixin":
     rows = [
         {"episode": n, "score": mean(scores[max(0, n - _WINDOW) : n]), "tasks": "training"}
         for n in episodes.training_scores
+        if n >= min(_WINDOW, len(scores))
     ] + [{"episode": e.after, "score": e.score, "tasks": "held out"} for e in episodes.evaluations]
     base = alt.Chart(alt.InlineData(values=rows), width=_WIDTH, height=260).encode(
         x=alt.X("episode:Q", title=_EPISODE).axis(tickMinStep=1),

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from simledger import UnusableReply, portable
 from simledger.scenarios.economy.episode import Episode
+from simledger.scenarios.economy.prompts import with_room_for_json
 from simledger.scenarios.economy.tasks import Task
 
 _POINTS = re.compile(r"Points:\s*(\d{1,6}(?:\.\d+)?)\s*,\s*Item:", re.IGNORECASE)
@@ -48,7 +49,12 @@ async def judge(
         messages = [{"role": "system", "content": _BRIEFING}, {"role": "user", "content": shown}]
         try:
             reply = await episode.run.chat(
-                messages, schema=Mark, actor="judge", role="judge", causes=episode.turns[-1:]
+                messages,
+                schema=Mark,
+                actor="judge",
+                role="judge",
+                causes=episode.turns[-1:],
+                **with_room_for_json(episode.params),
             )
         except UnusableReply as unusable:
             return None, unusable.seq

@@ -50,8 +50,6 @@ def of_frozen(
 ) -> dict[str, Any]:
     """`score` covers every task, and `test_score` only those that the team was not trained on."""
     results, seen = [record.data for record in scored], set(team.trained_on.split())
-    if len(tasks) == 1 and tasks[0].id == "question":
-        return {"answer": results[0].answer}
     new = [
         result
         for result, task in zip(results, tasks, strict=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -10,22 +11,20 @@ from simledger.scenarios.economy.events import ActionTaken
 from simledger.scenarios.economy.state import Agent, Transcript
 
 MAX_STRATEGY_LENGTH, MAX_WAKE_UP_LENGTH = 800, 300
+_TOKENS_FOR_JSON = 512
 
 Messages = list[dict[str, str]]
 Turns = Sequence[Record[ActionTaken]]
 
 
+def _asked_to_fit(length: int) -> Any:
+    """Models count characters badly, so only a text far past the limit is refused."""
+    return Field(min_length=1, max_length=4 * length, json_schema_extra={"maxLength": length})
+
+
 class Rewrite(BaseModel):
-    strategy: str = Field(
-        min_length=1,
-        max_length=4 * MAX_STRATEGY_LENGTH,
-        json_schema_extra={"maxLength": MAX_STRATEGY_LENGTH},
-    )
-    wake_up: str = Field(
-        min_length=1,
-        max_length=4 * MAX_WAKE_UP_LENGTH,
-        json_schema_extra={"maxLength": MAX_WAKE_UP_LENGTH},
-    )
+    strategy: str = _asked_to_fit(MAX_STRATEGY_LENGTH)
+    wake_up: str = _asked_to_fit(MAX_WAKE_UP_LENGTH)
 
 
 def to_wake(agent: Agent, question: str, turns: Turns) -> Messages:
@@ -60,6 +59,13 @@ def to_repair(parent: Agent, failure: Transcript | None) -> Messages:
     reference = failure.scored.data.reference
     answer = f"Reference answer:\n{reference}" if reference else ""
     return _to_rewrite(parent, "The team fell short in this episode.", state, answer, aim)
+
+
+def with_room_for_json(params: dict[str, Any]) -> dict[str, Any]:
+    """A cap that suits a short turn would cut off every rewrite and verdict."""
+    if "max_tokens" not in params:
+        return params
+    return params | {"max_tokens": max(params["max_tokens"], _TOKENS_FOR_JSON)}
 
 
 def task_block(question: str) -> str:

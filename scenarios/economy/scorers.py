@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from simledger import EffectFailed
 from simledger.scenarios.economy import judging
-from simledger.scenarios.economy.answers import as_number, bare, final_answer, numbers_in
+from simledger.scenarios.economy.answers import as_number, bare, final_answer, number_given
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.equivalence import equivalent
 
@@ -51,7 +51,7 @@ def choose(setting: str, reference: str | None, place: str) -> str:
 async def score(episode: Episode) -> Score:
     task, text = episode.task, episode.answer
     marked = text and final_answer(text)
-    answer = marked or text
+    answer = text if task.scorer == "judge" else marked or text
     if task.reference is None:
         return Score(None, answer)
     if text is None or answer is None:
@@ -63,20 +63,19 @@ async def score(episode: Episode) -> Score:
         return await _by_maths(episode, task.reference, answer, is_marked=bool(marked))
     if task.scorer == "numeric":
         tolerance = Fraction(str(task.meta.get("tolerance", 0)))
-        right = is_near(task.reference, answer, tolerance, is_marked=bool(marked))
+        right = _is_near(task.reference, number_given(answer, is_marked=bool(marked)), tolerance)
     else:
         right = bare(task.reference) in (bare(answer), bare(answer.splitlines()[-1]))
     return Score(float(right), answer, task.scorer)
 
 
-def is_near(reference: str, answer: str, tolerance: Fraction, *, is_marked: bool) -> bool:
-    """A marked answer is its first number after any `=`. An unmarked reply is its last number."""
-    wanted, found = as_number(reference), numbers_in(answer.rpartition("=")[2])
-    if wanted is None or not found:
+def _is_near(reference: str, given: Fraction | None, tolerance: Fraction) -> bool:
+    wanted = as_number(reference)
+    if wanted is None or given is None:
         return False
-    if not tolerance and wanted.denominator > 1:  # so that 0.333333 passes for 1/3
-        tolerance = abs(wanted) * _RELATIVE_TOLERANCE if "/" in reference else tolerance
-    return abs(found[0 if is_marked else -1] - wanted) <= tolerance
+    if "/" in reference:  # so that 0.3333333 passes for 1/3
+        tolerance = max(tolerance, abs(wanted) * _RELATIVE_TOLERANCE)
+    return abs(given - wanted) <= tolerance
 
 
 async def _by_maths(episode: Episode, reference: str, answer: str, *, is_marked: bool) -> Score:

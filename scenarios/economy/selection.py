@@ -163,7 +163,7 @@ class Selection:
                 actor=birth.agent,
                 role="editor",
                 causes=causes,
-                **self.params,
+                **prompts.with_room_for_json(self.params),
             )
         except UnusableReply as unusable:
             return birth, unusable.seq

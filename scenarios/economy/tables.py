@@ -99,9 +99,8 @@ def _delimited_rows(text: str, required: Names) -> Iterator[Row]:
             raise MissingColumn(column, names, f"row {header_row}", header)
         if twice := next((name for name in names if header.count(plain_name(name)) > 1), None):
             raise ValueError(f"row {header_row}: two columns are headed {twice!r}. Rename one")
-    width = max(n for n, name in enumerate(header, 1) if name)
     for number, cells in islice(_records(text, separator), header_row, None):
-        if any(map(str.strip, cells[max(width, len(header)) :])):
+        if any(map(str.strip, cells[len(header) :])):
             raise ValueError(
                 f"row {number} has {len(cells)} cells, and the header has {len(header)}. "
                 f"Put quotes around a cell that holds a {separator!r}"

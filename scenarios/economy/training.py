@@ -27,7 +27,10 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
 
     if exported := settings.team_file():
         society.restore(exported)
-        results = measures.of_frozen(await society.evaluate(test, 0), test, exported)
+        scored = await society.evaluate(test, 0)
+        if settings.question is not None:
+            return {"answer": scored[0].data.answer}
+        results = measures.of_frozen(scored, test, exported)
     elif settings.single_agent:
         society.found([society.domain.solo], endowed=False)
         if society.domain.holds_out:

@@ -7,14 +7,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from simledger import EffectFailed, Event, Projection, Record, Run, Stream, on, portable
+from simledger import EffectFailed, Record, Run, Stream, portable
 from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.domains.cost_model import (
     ARRAY_SIDE,
     Mapping,
     energy_and_cycles,
+    fits_in_memory,
     naive_mapping,
 )
+from simledger.scenarios.economy.domains.mappings import MappingEvaluated, Mappings
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.scorers import Score
 from simledger.scenarios.economy.state import Agent
@@ -31,44 +33,6 @@ _CYCLE = {None: "historian", "historian": "planner", "planner": "executor", "exe
 _PROPOSE = (
     "Propose up to 5 mappings, each a JSON object on a line of its own, like the best one so far."
 )
-
-
-class MappingEvaluated(Event, tag="mapping.evaluated"):
-    """A layer's first mapping is the naive one, which no agent proposed and no episode pays for."""
-
-    episode: str | None
-    layer: str
-    mapping: str
-    energy_pj: float
-    cycles: float
-
-    @property
-    def edp(self) -> float:
-        """In microjoules x cycles."""
-        return self.energy_pj / 1e6 * self.cycles
-
-
-class Mappings(Projection, name="mappings"):
-    """Each layer's naive mapping and its record, which carries over from episode to episode."""
-
-    def __init__(self) -> None:
-        self.naive: dict[str, Record[MappingEvaluated]] = {}
-        self.best: dict[str, Record[MappingEvaluated]] = {}
-        self.spent: dict[str | None, int] = {}
-
-    @on(MappingEvaluated)
-    def evaluated(self, record: Record[MappingEvaluated]) -> None:
-        tried = record.data
-        self.naive.setdefault(tried.layer, record)
-        self.spent[tried.episode] = self.spent.get(tried.episode, 0) + 1
-        if tried.edp < self.best.setdefault(tried.layer, record).data.edp:
-            self.best[tried.layer] = record
-
-    def state(self) -> dict[str, Any]:
-        return {
-            layer: {"edp": best.data.edp, "mapping": json.loads(best.data.mapping)}
-            for layer, best in self.best.items()
-        }
 
 
 class Accelerator(Domain):
@@ -103,15 +67,16 @@ class Accelerator(Domain):
     def read(self, text: str) -> list[Task]:
         rows = read_table(text, _COLUMNS, _OPTIONAL_COLUMNS)
         refuse_duplicates(rows, "layer")
-        return [
-            _layer(
-                row.text("layer") or row.place,
+        tasks = []
+        for n, row in enumerate(rows):
+            sizes, stride = (
                 {name: _size(row, name) for name in ("B", *_COLUMNS)},
                 _size(row, "stride"),
-                n,
             )
-            for n, row in enumerate(rows)
-        ]
+            if not fits_in_memory(sizes, stride):
+                raise ValueError(f"{row.place}: the layer is over the hardware's 1.25 GB. Split it")
+            tasks.append(_layer(row.text("layer") or row.place, sizes, stride, n))
+        return tasks
 
     def generate(self, stream: Stream) -> list[Task]:
         tasks = []
@@ -131,7 +96,7 @@ class Accelerator(Domain):
             await _evaluate(episode, naive, None, episode.seqs)
 
     def wakes(self, role: str, episode: Episode) -> bool:
-        return role == _CYCLE[episode.last_role]
+        return role == _CYCLE.get(episode.last_role)
 
     async def act(self, agent: Agent, episode: Episode) -> Action:
         mappings, layer = episode.run.view(Mappings), episode.task.id

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 ARRAY_SIDE = 32
 NAIVE_ORDER = ("OX", "OY", "FX", "FY", "C", "K", "B")
 _MAX_LOOPS = 32
+_DRAM_BITS = 10**10
 
 Sizes = dict[str, int]  # of each dimension
 
@@ -38,6 +39,12 @@ class Mapping(BaseModel):
             if product != size:
                 return f"the factors of {name} multiply to {product}, not {size}"
         return None
+
+
+def fits_in_memory(sizes: Sizes, stride: int) -> bool:
+    b, k, c, ox, oy, fx, fy = (sizes[name] for name in ("B", "K", "C", "OX", "OY", "FX", "FY"))
+    inputs = b * c * (stride * (ox - 1) + fx) * (stride * (oy - 1) + fy)
+    return 8 * (inputs + k * c * fx * fy) + 16 * b * k * ox * oy <= _DRAM_BITS
 
 
 def naive_mapping(sizes: Sizes) -> Mapping:

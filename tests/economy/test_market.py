@@ -1,0 +1,243 @@
+import tempfile
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import simledger
+from simledger import MoneyTransferred, Run, Wealth, scenario
+from simledger.scenarios.economy import PARTS, Action, Domain, Role, Score, Settings, Task
+from simledger.scenarios.economy.events import (
+    AgentsWoken,
+    AuctionWon,
+    Bid,
+    BidSet,
+    Born,
+    Died,
+    EpisodeStarted,
+)
+from simledger.scenarios.economy.players import rules
+from simledger.scenarios.economy.selection import admit
+from simledger.scenarios.economy.training import Society
+
+SHORT = {"episodes": 12, "test_size": 2}
+
+
+def record(model=None, **config):
+    return simledger.record("economy", config=SHORT | config, model=model)
+
+
+class Relay(Domain):
+    """P acts alone, then P and E wake, then E and V, and V answers."""
+
+    name = "relay"
+    roles = (Role("P", ""), Role("E", ""), Role("V", "", answers=True))
+    terms = {"rent": 0.02, "rent_every": 1, "random_eps": False, "trials": 1}
+
+    def generate(self, stream):
+        return [Task("only", "")]
+
+    def wakes(self, role, episode):
+        return role in ("P", "PE", "EV")[len(episode.turns)]
+
+    async def act(self, agent, episode):
+        return Action("done", final=agent.role == "V")
+
+    async def score(self, episode):
+        return Score(self.settings.outcome)
+
+
+class Example(Settings):
+    outcome: float | None = 1.0
+
+    def make_domain(self):
+        return Relay(self)
+
+
+@scenario(**PARTS)
+async def worked_example(run: Run, config: Example):
+    society = Society(run, config)
+    for name, bid in (("P", 100_000), ("E", 120_000), ("V", None)):
+        admit(run, Born(name, name, bid=bid), [], endowed=True)
+    await society.train(1, Task("only", ""))
+
+
+def example(**config):
+    no_births = {"role_guard": False, "p_good": 0, "p_bad": 0, "min_agents": 0}
+    run = simledger.record(worked_example, config=no_births | config)
+    assert simledger.verify(run, scenario=worked_example)
+    return run
+
+
+def holdings(run, at=None):
+    return [run.view(Wealth, at)[account] for account in ("P", "E", "V", "house")]
+
+
+def test_the_worked_example_step_by_step():
+    run = example()
+    paid = [each.seq for each in run.events(MoneyTransferred) if each.data.reason == "bid"]
+    assert holdings(run, paid[0]) == [400_000, 500_000, 500_000, 100_000]
+    assert holdings(run, paid[1]) == [520_000, 380_000, 500_000, 100_000]
+    assert holdings(run, paid[2]) == [520_000, 510_000, 370_000, 100_000]
+    assert holdings(run) == [500_000, 490_000, 1_350_000, 160_000]
+
+
+def test_the_worked_example_with_the_authors_rewards():
+    assert holdings(example(preset="reference"))[:3] == [833_333, 823_333, 1_183_333]
+    failed = example(preset="reference", outcome=0)
+    assert [(each.data.agent, each.data.wealth) for each in failed.events(Died)] == [
+        ("V", -463_333)
+    ]
+    assert holdings(failed)[:3] == [480_000, 480_000, 0]
+
+
+def test_an_unscored_task_pays_nothing_either_way():
+    assert holdings(example(preset="reference", outcome=None))[:3] == [500_000, 490_000, 350_000]
+
+
+def test_a_reward_is_shared_among_the_last_winners():
+    assert holdings(example(share_last=2))[:3] == [500_000, 990_000, 850_000]
+
+
+def test_exactly_zero_survives_and_less_does_not():
+    assert not list(example(outcome=0, rent=0.37).events(Died))
+    assert [each.data.agent for each in example(outcome=0, rent=0.370001).events(Died)] == ["V"]
+
+
+def test_a_bankruptcy_retries_the_task_up_to_trials():
+    run = record(preset="reference", trials=3, endowment=0.1, episodes=1)
+    attempts = [each.data for each in run.events(EpisodeStarted) if each.data.phase == "train"]
+    assert [each.episode for each in attempts] == ["train-1", "train-1.2", "train-1.3"]
+    assert len({each.task for each in attempts}) == 1
+
+
+SWITCHES = st.fixed_dictionaries(
+    {
+        "domain": st.sampled_from(["maths", "finance", "research"]),
+        "preset": st.sampled_from(["paper", "reference"]),
+        "bids": st.sampled_from(["escalating", "flat"]),
+        "max_steps": st.integers(2, 6),
+        "closing_steps": st.integers(0, 2),
+        "rent": st.floats(0, 0.8),
+        "endowment": st.floats(0, 1),
+        "eps": st.floats(1e-6, 0.4),
+        "p_good": st.floats(0, 0.5),
+        "p_bad": st.floats(0, 0.5),
+        "min_agents": st.integers(0, 6),
+        "max_agents": st.sampled_from([0, 6, 8]),
+    }
+    | {name: st.integers(1, 3) for name in ("rent_every", "birth_every", "trials", "share_last")}
+    | {name: st.floats(0, 3) for name in ("reward_scale", "path_scale")}
+    | dict.fromkeys(("auction", "exploration", "exploitation", "role_guard"), st.booleans())
+    | dict.fromkeys(("centred", "path_unique", "early_bankruptcy", "random_eps"), st.booleans())
+)
+
+
+def erratic(request):
+    if request.role == "waker":
+        return request.random().choice(["yes", "yes", "no", "perhaps"])
+    return "" if request.random().random() < 0.3 else rules(request)
+
+
+@settings(max_examples=25)
+@given(SWITCHES, st.integers(0, 1000))
+def test_no_settings_break_an_invariant(switches, seed):
+    with tempfile.TemporaryDirectory() as store:
+        config = switches | {"episodes": 6, "test_size": 1}
+        run = simledger.record("economy", config=config, seed=seed, model=erratic, store=store)
+        assert [check for check in simledger.verify(run).checks if check.status != "ok"] == []
+        last = list(run.events(Born))[-1].data.agent
+        assert not simledger.why(run, last).disagreements
+
+
+@pytest.mark.parametrize(
+    ("off", "kinds"),
+    [
+        ([], {"good", "bad"}),
+        (["exploration"], {"good"}),
+        (["exploitation"], {"bad"}),
+        (["exploration", "exploitation"], {"copy"}),
+    ],
+)
+def test_ablations_leave_only_the_other_kind_of_birth(off, kinds):
+    run = record(**dict.fromkeys(off, False))
+    assert {each.data.kind for each in run.events(Born) if each.data.parent} == kinds
+
+
+@pytest.mark.parametrize("auction", [True, False])
+def test_only_without_the_auction_does_a_lower_bid_win(auction):
+    run = record(auction=auction)
+    upsets = [
+        won
+        for won in run.events(AuctionWon)
+        if won.data.amount < max(bid.data.amount for bid in run.causes(won, Bid))
+    ]
+    assert bool(upsets) != auction
+
+
+def test_flat_bids_add_eps_only_once():
+    run = record(bids="flat", random_eps=False)
+    amounts = Counter(bid.data.amount for bid in run.events(Bid) if "train" in bid.data.episode)
+    assert amounts.keys() == {100_000, 110_000}
+    assert amounts[110_000] == len(list(run.events(BidSet)))
+
+
+def test_an_unreadable_wake_up_means_no_and_is_recorded():
+    run = record(lambda request: "Hard to say.", episodes=1, test_size=0)
+    [woken] = run.events(AgentsWoken)
+    assert (woken.data.eligible, len(woken.data.unreadable)) == ((), 3)
+    assert run.results["train_score"] == 0
+
+
+def test_in_the_closing_step_only_answering_roles_wake_and_nobody_is_asked():
+    run = record(max_steps=1, episodes=1, test_size=0)
+    assert [each.data.eligible for each in run.events(AgentsWoken)] == [("verifier-3",)]
+    assert run.sql("SELECT role FROM calls") == [{"role": "actor"}]
+
+
+def test_an_untrained_team_bids_nothing():
+    assert {bid.data.amount for bid in record(episodes=0).events(Bid)} == {0}
+
+
+def test_the_single_agent_meets_the_same_tests_with_no_market():
+    def tested(run):
+        return {e.data.question for e in run.events(EpisodeStarted) if e.data.phase == "test"}
+
+    alone = record(single_agent=True)
+    assert tested(alone) == tested(record())
+    assert [each.data.role for each in alone.events(Born)] == ["generalist"]
+    assert not list(alone.events(MoneyTransferred))
+
+
+def test_a_good_birth_sees_no_task_and_a_bad_one_sees_a_failure():
+    run, marked = record(), 0
+    for born in run.events(Born):
+        for call in run.causes(born, simledger.LlmCalled):
+            prompt = run.conversation(call.seq)[-1]["content"]
+            assert ("Reference answer:" in prompt) == (born.data.failure is not None)
+            assert born.data.kind == "bad" or "Task:" not in prompt
+            marked += "(this agent)]" in prompt
+    assert marked
+
+
+@pytest.mark.parametrize(("order", "reverse"), [("easy_first", False), ("hard_first", True)])
+def test_training_follows_the_levels(order, reverse):
+    started = (each.data for each in record(order=order).events(EpisodeStarted))
+    lengths = [each.question.count(".") for each in started if each.phase == "train"]
+    assert lengths == sorted(lengths, reverse=reverse)
+    assert lengths[0] != lengths[-1]
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("max_agents=2", "3 founders"),
+        ("p_good=0.9", "add up to more than 1"),
+        ("closing_steps=11", "cannot pass max_steps"),
+        ("rent=nan", "rent cannot be"),
+        ("question=Why", "needs a team"),
+    ],
+)
+def test_impossible_settings_are_refused(cli, setting, words):
+    assert words in cli("run economy --set", setting, expect=2).err
