@@ -27,6 +27,7 @@ from simledger.events.errors import (
     BadInput,
     DamagedLog,
     Diverged,
+    OverBudget,
     ScenarioFailed,
     SimledgerError,
     Stopped,
@@ -62,6 +63,8 @@ from simledger.projections.wealth import Wealth
 from simledger.replay.differences import text_diff
 from simledger.replay.explanation import Explanation, Section
 from simledger.replay.recording import Recording
+from simledger.reporting import report, save_figures
+from simledger.studies import Study, estimate, load_study, replay_study, sweep, verify_study
 
 __all__ = [
     "AdviceAdopted",
@@ -91,6 +94,7 @@ __all__ = [
     "Lineage",
     "LlmCalled",
     "MoneyTransferred",
+    "OverBudget",
     "PairEvaluated",
     "Projection",
     "QTables",
@@ -108,6 +112,7 @@ __all__ = [
     "SimledgerError",
     "Stopped",
     "Stream",
+    "Study",
     "TextEmbedded",
     "Trust",
     "UnusableReply",
@@ -115,19 +120,26 @@ __all__ = [
     "Verdict",
     "Wealth",
     "diff",
+    "estimate",
     "fork",
     "load",
+    "load_study",
     "on",
     "pack",
     "portable",
     "record",
     "replay",
+    "replay_study",
+    "report",
     "resume",
+    "save_figures",
     "scenario",
     "sql",
     "state",
+    "sweep",
     "text_diff",
     "verify",
+    "verify_study",
     "what_if",
     "why",
 ]

@@ -245,6 +245,7 @@ def database(
     store: StorePath, runs: Iterable[RunName] | None, scenario: ScenarioName | None
 ) -> "Database":
     from simledger.replay.tables import database_of
+    from simledger.studies.tables import study_tables
 
     opened = Store(store)
     chosen: Sequence[Recording] = list(opened if runs is None else map(opened.open, runs))
@@ -257,7 +258,7 @@ def database(
         own = given if given and given.name == run.started.scenario else None
         return projections_of(scenario_at_hand(run, own)[0]).values()
 
-    return database_of(chosen, projections)
+    return database_of(chosen, projections, study_tables(opened, chosen))
 
 
 def _with_projections(run: Recording, scenario: Scenario | None) -> Recording:
