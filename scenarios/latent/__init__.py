@@ -18,7 +18,7 @@ from simledger.scenarios.latent.world import World
 __all__ = ["latent"]
 
 _DEMO = Demo(
-    config={"episodes": 3},
+    config={},
     query="""
         SELECT agent, arg_max(trust, seq) AS trust FROM trust_history
         GROUP BY agent ORDER BY trust DESC, agent

@@ -41,7 +41,7 @@ def q_tables(run: Recording) -> "TopLevelMixin":
 
     board, tables = _Board(run), run.view(QTables).tables
     arrows: list[dict[str, Any]] = [
-        {"adviser": adviser, "x": x + 0.3 * dx, "y": y + 0.3 * dy, "angle": _ANGLES[way], "q": q}
+        {"adviser": adviser, "x": x + 0.36 * dx, "y": y + 0.36 * dy, "angle": _ANGLES[way], "q": q}
         for adviser in ADVISERS
         for y, row in enumerate(board.grid.rows)
         for x in range(len(row))
@@ -95,6 +95,7 @@ class _Board:
         )
         floor = cells.mark_square(size=0.85 * self.cell_area, color="grey", opacity=0.08)
         tiles = cells.transform_filter(alt.datum.tile != EMPTY)
-        letters = tiles.mark_text(fontSize=0.55 * self._cell_px).encode(text="tile:N")
+        halos = tiles.mark_circle(size=0.4 * self.cell_area, color="white", opacity=0.85)
+        letters = halos + tiles.mark_text(fontSize=0.55 * self._cell_px).encode(text="tile:N")
         drawn = [alt.layer(floor, *layers, letters, title=name) for name, layers in panels.items()]
         return alt.concat(*drawn or [floor + letters], columns=3)
