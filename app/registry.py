@@ -49,7 +49,7 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     if given is not None:
         return find(given, name)
     own = defined.get(name)
-    if own and not own.function.__module__.startswith((MODULE_PREFIX, "simledger.scenarios")):
+    if own and not str(own.function.__module__).startswith((MODULE_PREFIX, "simledger.scenarios")):
         return own
     if source is None and name in installed():
         return find(name)

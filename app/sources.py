@@ -22,7 +22,7 @@ loading: ContextVar[Path | None] = ContextVar("loading", default=None)
 def source_of(function: Callable[..., Any]) -> Source | None:
     """None for an installed scenario, and for one typed into a notebook."""
     file = function.__globals__.get("__file__")
-    if file is None or _is_installed(function.__module__):
+    if file is None or _is_installed(str(function.__module__)):
         return None
     with suppress(OSError, ValueError):
         path = Path(os.path.relpath(file)).as_posix()

@@ -21,7 +21,7 @@ def demo(store: flags.StoreFlag = None) -> None:
         point for point in registry.installed().values() if point.module.startswith("simledger.")
     ]
     demos = {point.name: shown for point in points if (shown := point.load().demo)}
-    for name, shown in demos.items():
+    for name, shown in sorted(demos.items(), key=lambda item: item[1].recording is None):
         say(f"\n── {name}: a fresh run ──", "bold magenta")
         with progress() as show:
             run = api.record(
@@ -73,7 +73,7 @@ def _suggest(run: Recording, subject: int | None, store: Path | None) -> None:
     where = f" --store {shlex.quote(str(store))}" if store else ""
     say("\n── Try next ──", "bold magenta")
     for command in (
-        "ls",
+        "view",
         f"why {run.name} {subject}",
         f"why {run.name} {subject} --what-if",
         'sql "SELECT run, model, outcome, count(*) AS calls FROM calls GROUP BY ALL ORDER BY ALL"',
