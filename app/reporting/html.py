@@ -1,11 +1,13 @@
 """The Jinja environment of the report and the viewer. It escapes every value."""
 
+import re
 from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from simledger.engine.access import dollars
 from simledger.events.encoding import plain
@@ -29,6 +31,7 @@ def environment(*more_templates: Path) -> Environment:
         "brief": values.brief,
         "shown": values.shown,
         "dollars": dollars,
+        "breakable": _breakable,
         "plain": plain,
         "thousands": "{:,}".format,
     }
@@ -43,3 +46,8 @@ def environment(*more_templates: Path) -> Environment:
         "style_hash": b64encode(sha256(style.encode()).digest()).decode(),
     }
     return jinja
+
+
+def _breakable(name: str) -> Markup:
+    """A long name may wrap after its separators, and not in the middle of a word."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_,.])(?=[a-z])", name))

@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from simledger.reporting.drawing import Figure
+from simledger.studies.manifest import text_of
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 
 _LOG_SCALE_FROM_RATIO = 30
 _MAX_TICKS = 12
+_NUDGE_PIXELS = 4
+
+Points = list[dict[str, Any]]
 
 
 def figures_of(study: "Study") -> dict[str, Figure]:
@@ -19,12 +23,14 @@ def figures_of(study: "Study") -> dict[str, Figure]:
     for plot in study.plots:
         if points := study.points(plot):
             name = f"{plot.y}-by-{plot.x}" + (f"-and-{plot.colour}" if plot.colour else "")
-            chart = partial(_means, points, _words(plot.x), _words(plot.y))
+            chart = partial(
+                _means, points, _title(plot.x), _title(plot.y), _series_title(study, points)
+            )
             figures[name] = Figure(name, _caption(study, points, plot.x, plot.y), chart)
     return figures
 
 
-def _caption(study: "Study", points: list[dict[str, Any]], x: str, y: str) -> str:
+def _caption(study: "Study", points: Points, x: str, y: str) -> str:
     fewest, most = (pick(point["n"] for point in points) for pick in (min, max))
     seeds = f"{most} seed{'s' * (most > 1)}" if fewest == most else f"{fewest} to {most} seeds"
     caption = f"Mean {_words(y)} by {_words(x)}, over {seeds}, with the model {study.models}."
@@ -37,54 +43,78 @@ def _caption(study: "Study", points: list[dict[str, Any]], x: str, y: str) -> st
     return caption
 
 
-def _means(points: list[dict[str, Any]], x_title: str, y_title: str) -> "TopLevelMixin":
+def _series_title(study: "Study", points: Points) -> str | None:
+    """The factor that the series are values of. With several, each label names its own."""
+    factors = {condition.name: condition.factors for condition in study.conditions}
+    for name in factors[points[0]["condition"]]:
+        if all(text_of(factors[p["condition"]].get(name)) == p["series"] for p in points):
+            return _title(name)
+    return None
+
+
+def _means(points: Points, x_title: str, y_title: str, series_title: str | None) -> "TopLevelMixin":
     """Lines over a numeric factor. Named conditions go down the side, where they can be read."""
     import altair as alt
 
     series = list(dict.fromkeys(point["series"] for point in points))
-    numeric = all(type(point["x"]) in (int, float) for point in points)
-    base = alt.Chart({"values": points})
-    if len(series) > 1:
-        base = base.encode(color=alt.Color("series:N", sort=series, title=None))
-    if numeric:
-        base, along = base.encode(x=_numeric_axis(points, x_title)), "y"
+    key: dict[str, Any] = {"field": "series", "type": "nominal", "scale": {"domain": series}}
+    legend = key | {"legend": {"title": series_title} if len(series) > 1 else None}
+    is_numeric = all(type(point["x"]) in (int, float) for point in points)
+    if is_numeric:  # a nudge keeps the intervals at one value from hiding each other
+        middle = (len(series) - 1) / 2
+        points = [
+            p | {"nudge": _NUDGE_PIXELS * (series.index(p["series"]) - middle)} for p in points
+        ]
+        nudge = {"value": {"expr": "datum.nudge"}}
+        along, place = "y", {"x": _numeric_axis(points, x_title), "xOffset": nudge}
     else:
-        base, along = base.encode(y=alt.Y("x:N", sort=None, title=x_title.capitalize())), "x"
-        if len(series) > 1:
-            base = base.encode(yOffset=alt.YOffset("series:N", sort=series))
+        names = {"field": "x", "type": "nominal", "sort": None, "axis": {"labelLimit": 480}}
+        along, place = "x", {"y": names | {"title": x_title}, "yOffset": key}
+    base = alt.Chart({"values": points}).encode(**place, color=legend)
 
     def measure(field: str) -> dict[str, Any]:
         scale = {"zero": False, "padding": 12, "nice": False}
-        channel = {"field": field, "type": "quantitative", "title": y_title.capitalize()}
+        channel = {"field": field, "type": "quantitative", "title": y_title}
         return {along: channel | {"scale": scale, "axis": {"grid": True}}}
 
-    shape = {"shape": alt.Shape("series:N", sort=series, title=None)} if len(series) > 1 else {}
     layers = [
-        base.mark_errorbar(ticks={"size": 7}, thickness=1.25).encode(
-            **measure("low"), **{f"{along}2": "high:Q"}
-        ),
-        base.mark_point(opacity=1, size=55).encode(**measure("mean"), **shape),
+        base.mark_rule(strokeWidth=1.25).encode(**measure("low"), **{f"{along}2": "high:Q"}),
+        base.mark_point(opacity=1, size=55).encode(**measure("mean"), shape=legend),
     ]
-    if numeric:
+    if is_numeric:
         layers.insert(0, base.mark_line().encode(**measure("mean")))
     if any(point["published"] is not None for point in points):
-        hollow = base.mark_point(shape="diamond", filled=False, size=90, strokeWidth=1.25)
-        layers.append(hollow.encode(**measure("published")))
-    chart = alt.layer(*layers)
-    return chart if numeric else chart.properties(height=alt.Step(16 if shape else 28))
+        hollow = base.mark_point(
+            shape="diamond", filled=False, opacity=1, size=90, strokeWidth=1.25
+        )
+        note = alt.Title("Open diamonds: as published", fontSize=11, fontWeight="normal")
+        layers.append(hollow.encode(**measure("published")).properties(title=note))
+    chart: TopLevelMixin = alt.layer(*layers)
+    return chart if is_numeric else chart.properties(height=alt.Step(16))
 
 
-def _numeric_axis(points: list[dict[str, Any]], title: str) -> dict[str, Any]:
+def _numeric_axis(points: Points, title: str) -> dict[str, Any]:
     values = sorted({point["x"] for point in points})
     is_log = values[0] > 0 and values[-1] / values[0] >= _LOG_SCALE_FROM_RATIO
+    # Vega thins a log scale's ticks down to about `tickCount`, even those that it is given.
+    ticks = {"values": values, "tickCount": 100, "format": ",~g", "labelOverlap": "greedy"}
     return {
         "field": "x",
         "type": "quantitative",
-        "title": title.capitalize() + " (log scale)" * is_log,
-        "scale": {"type": "log" if is_log else "linear", "zero": False, "padding": 16},
-        "axis": {"values": values, "format": ",~g"} if len(values) <= _MAX_TICKS else {},
+        "title": title + " (log scale)" * is_log,
+        "scale": {
+            "type": "log" if is_log else "linear",
+            "zero": False,
+            "padding": 20,
+            "nice": False,
+        },
+        "axis": ticks if len(values) <= _MAX_TICKS else {},
     }
 
 
 def _words(name: str) -> str:
     return name.replace("_", " ")
+
+
+def _title(name: str) -> str:
+    return _words(name[:1].upper() + name[1:])

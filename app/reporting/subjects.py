@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from heapq import merge
@@ -12,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from simledger.definition import Scenario
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, SimledgerError
-from simledger.events.shared import AdviceAdopted, AgentBorn, EditAdopted
+from simledger.events.shared import AdviceAdopted, AgentBorn, DecisionMade, EditAdopted
 from simledger.projections.usage import Usage
-from simledger.registry import ScenarioName, scenario_at_hand
+from simledger.registry import ScenarioName, projections_of, scenario_at_hand
 from simledger.replay.checks import verify_run
 from simledger.replay.explanation import Explanation
 from simledger.replay.recording import Recording
@@ -37,6 +38,14 @@ class RunSubject:
     scenario: Scenario | None
     why_no_scenario: str | None
 
+    @classmethod
+    def of(cls, run: Recording, given: ScenarioName | None) -> "RunSubject":
+        len(run)  # checks the chain, so that damage is not blamed on a figure
+        scenario, why_not = scenario_at_hand(run, given)
+        run = copy(run)
+        run.projections = projections_of(scenario).values  # for a figure's SQL
+        return cls(run, scenario, why_not)
+
     @property
     def name(self) -> str:
         return self.run.name
@@ -51,6 +60,12 @@ class RunSubject:
             name: Figure(name, " ".join((getdoc(chart) or "").split()), partial(chart, self.run))
             for name, chart in declared.items()
         }
+
+    def explains(self, tag: str) -> bool:
+        """Whether the scenario has its own explanation for this type of event."""
+        return (
+            any(kind.tag == tag for kind in self.scenario.explanations) if self.scenario else False
+        )
 
     def explain(self, seq: int) -> Explanation:
         return explain(self.run, seq, self.scenario.explanations if self.scenario else {})
@@ -74,9 +89,12 @@ class RunSubject:
         )
 
     def _adoptions(self) -> Iterator[int]:
-        """Adopted edits and advice, and the agents who joined for a reason: not the founders."""
-        births = (b.seq for b in self.run.events(AgentBorn) if b.causes or b.data.parent)
-        return merge(self.run.seqs(EditAdopted.tag), self.run.seqs(AdviceAdopted.tag), births)
+        """Adopted edits and advice, and the agents who came of a parent or a decision."""
+        run = self.run
+        births = (
+            b.seq for b in run.events(AgentBorn) if b.data.parent or run.causes(b, DecisionMade)
+        )
+        return merge(run.seqs(EditAdopted.tag), run.seqs(AdviceAdopted.tag), births)
 
     def _explained(self, seq: int) -> tuple[int, Explanation, list[Any]]:
         """An adoption's explanation, with the calls that it names first."""
@@ -130,7 +148,7 @@ def subject_of(
         if str(name) not in study_names(store):
             raise
         return StudySubject(load_study(str(name), store=store))
-    return RunSubject(run, *scenario_at_hand(run, scenario))
+    return RunSubject.of(run, scenario)
 
 
 def _rendered(template: str, subject: RunSubject | StudySubject, **context: Any) -> str:

@@ -36,20 +36,13 @@ def layout_of(value: dict[str, Any] | list[Any], limit: int) -> Layout:
         is_long = kind == "row" and len(value) > _LONGEST_ROW_OF_NUMBERS
         return Layout("strip" if is_long else kind, entries, more, largest=_largest(items))
     if isinstance(value, list) and all(map(_is_short, items)):
-        return Layout("row", entries, more)
+        is_map = all(isinstance(item, str) and len(item) == len(items[0]) > 3 for item in items)
+        return Layout("lines" if is_map else "row", entries, more)
     if all(isinstance(item, dict | list) for item in items) and any(items):
-        rows = {key: _keyed(item) for key, item in entries.items()}
-        columns = tuple(dict.fromkeys(column for row in rows.values() for column in row))
-        if set(columns) <= set(rows):  # as in who trusts whom, where the diagonal may be missing
-            columns = tuple(key for key in rows if key in set(columns))
-        cells = [cell for row in rows.values() for cell in row.values()]
-        is_dense = len(cells) * 4 >= len(rows) * len(columns)
-        is_vectors = len(columns) > _LONGEST_ROW_OF_NUMBERS and isinstance(items[0], list)
-        if len(columns) <= _MAX_COLUMNS and is_dense and not is_vectors:
-            if all(type(cell) is float for cell in cells):
-                return Layout("heat", rows, more, columns, _largest(cells))
-            if all(map(_is_short, cells)):
-                return Layout("table", rows, more, columns)
+        if grid := _grid(entries, more):
+            return grid
+        if all(layout_of(item, limit).kind == "heat" for item in items if item):
+            return Layout("panels", entries, more)
     return Layout("fields", entries, more)
 
 
@@ -66,7 +59,8 @@ def shade(number: float, largest: float) -> str:
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    """JSON's integers have no limit, and one past a float's range cannot be drawn to scale."""
+    return type(value) in (int, float) and abs(value) < 1e300
 
 
 def shown(value: Any) -> str:
@@ -90,6 +84,23 @@ def image_in(part: Any) -> str | None:
         case {"image_url": {"url": str(url)}} if _INLINE_IMAGE.fullmatch(url):
             return url
     return None
+
+
+def _grid(entries: dict[Any, Any], more: int) -> Layout | None:
+    """Containers that share their keys make a table."""
+    rows = {key: _keyed(item) for key, item in entries.items()}
+    columns = tuple(dict.fromkeys(column for row in rows.values() for column in row))
+    is_lists = all(isinstance(item, list) for item in entries.values())
+    if len(columns) > (_LONGEST_ROW_OF_NUMBERS if is_lists else _MAX_COLUMNS):
+        return None
+    if set(columns) <= set(rows):  # as in who trusts whom, where the diagonal may be missing
+        columns = tuple(key for key in rows if key in columns)
+    cells = [cell for row in rows.values() for cell in row.values()]
+    if len(cells) * 4 < len(rows) * len(columns) or not all(map(_is_short, cells)):
+        return None
+    if all(type(cell) is float for cell in cells):
+        return Layout("heat", rows, more, columns, _largest(cells))
+    return Layout("table", rows, more, columns)
 
 
 def _keyed(value: dict[str, Any] | list[Any]) -> dict[Any, Any]:

@@ -3,11 +3,12 @@
 So no query can change what a later one sees, or take the viewer down with it.
 """
 
+import faulthandler
 import os
 import subprocess
 import sys
 import threading
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,7 @@ MAX_CELL_LENGTH = 2000
 MAX_QUERY_S = 10.0
 MAX_MEMORY_BYTES = 3 * 2**30
 _MAX_PREPARING_S = 300  # to check the logs and build the views, before the query's clock starts
-_TIMED_OUT = 124
+_STDOUT = 1
 _ELSEWHERE = "`simledger sql` has no such limit."
 
 _one_at_a_time = threading.Lock()
@@ -49,7 +50,6 @@ class Answer(msgspec.Struct):
 
 def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
     question = msgspec.json.encode(Question(sql, store, runs, scenario, MAX_QUERY_S))
-    too_slow = Answer(problem=f"The query was stopped after {MAX_QUERY_S:g} s. {_ELSEWHERE}")
     with _one_at_a_time, TemporaryDirectory(prefix="simledger-") as scratch:
         try:
             done = subprocess.run(
@@ -64,8 +64,9 @@ def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
             return Answer(problem=f"Reading the logs took too long. {_ELSEWHERE}")
     if done.returncode == 0:
         return msgspec.json.decode(done.stdout, type=Answer)
-    crashed = Answer(problem="The query's process ended early. See the viewer's terminal.")
-    return too_slow if done.returncode == _TIMED_OUT else crashed
+    if done.stdout.startswith(b"Timeout"):  # faulthandler's word
+        return Answer(problem=f"The query was stopped after {MAX_QUERY_S:g} s. {_ELSEWHERE}")
+    return Answer(problem="The query's process ended early. See the viewer's terminal.")
 
 
 def _answer(question: Question) -> Answer:
@@ -102,13 +103,13 @@ def _first_rows(relation: "DuckDBPyRelation | None") -> Answer:
 
 def _start_limits(limit_s: float) -> None:
     """DuckDB's own limits miss some work, such as building one huge string."""
-    watchdog = threading.Timer(limit_s, os._exit, [_TIMED_OUT])
-    watchdog.daemon = True
-    watchdog.start()
+    # Unlike a Python thread, this ends the process even while DuckDB holds the interpreter's lock.
+    faulthandler.dump_traceback_later(limit_s, exit=True, file=_STDOUT)
     if sys.platform == "linux":
         import resource
 
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+        with suppress(ValueError):  # the limit is lower already
+            resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
 
 
 if __name__ == "__main__":

@@ -3,24 +3,25 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
-@dataclass
 class Reading(Generic[T]):
-    stamp: object  # of the files, from just before it began
-    earlier: T | None  # what the reading before it gave
-    future: Future[T] = field(default_factory=Future)
+    def __init__(self, read: Callable[[], T], stamp: object = None, earlier: T | None = None):
+        """Begins at once. `stamp` is of the files, and `earlier` what the last reading gave."""
+        self.stamp, self.earlier = stamp, earlier
+        self.future = Future[T]()
+        # A daemon, so that Ctrl-C need not wait for a long log.
+        threading.Thread(target=self._fulfil, args=[read], daemon=True).start()
 
     def within(self, patience_s: float) -> T | None:
         """The result, unless it takes longer. The reading goes on meanwhile."""
         return self.future.result() if wait([self.future], patience_s).done else None
 
-    def fulfil(self, read: Callable[[], T]) -> None:
+    def _fulfil(self, read: Callable[[], T]) -> None:
         try:
             self.future.set_result(read())
         except Exception as error:
@@ -41,10 +42,8 @@ class Readings(Generic[T]):
             if last and (last.stamp == stamp or not last.future.done()):
                 return last
             earlier = last.future.result() if last and not last.future.exception() else None
-            reading = self._latest[name] = Reading(stamp, earlier)
-        # A daemon, so that Ctrl-C need not wait for a long log.
-        threading.Thread(target=reading.fulfil, args=[read], daemon=True).start()
-        return reading
+            self._latest[name] = Reading(read, stamp, earlier)
+            return self._latest[name]
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:

@@ -22,7 +22,6 @@ from simledger.viewer.shelf import Shelf, Snapshot
 
 CHECK_PATIENCE_S = 0.5
 _MAX_CAUSES = 1000
-_SHOWN_ANYWAY = ("Event", "Causes")  # sections of an explanation
 
 router = APIRouter(prefix="/runs/{name}")
 
@@ -31,7 +30,7 @@ router = APIRouter(prefix="/runs/{name}")
 def overview(name: str, shelf: TheShelf) -> Response:
     if not (shot := shelf.within(name, CHECK_PATIENCE_S)):
         return _while_checking(shelf, name)
-    usage = shot.states.state(Usage, len(shot.run) - 1)
+    usage = shot.usage.within(CHECK_PATIENCE_S)
     return _run_page("overview.html", shot, usage=usage, subject=shot.subject)
 
 
@@ -74,13 +73,15 @@ def event(name: str, seq: int, shelf: TheShelf) -> Response:
     except SimledgerError as error:
         explanation = Explanation(seq, "This event cannot be explained.", (), [str(error)])
     call = run.get(seq, LlmCalled).data if run.is_a(seq, LlmCalled) else None
-    sections = [each for each in explanation.sections if each.title not in _SHOWN_ANYWAY]
+    sections = explanation.sections
+    if not shot.subject.explains(record.type):  # the page has its own form of the general ones
+        sections = [] if call else [s for s in sections if s.title not in ("Event", "Causes")]
     return _run_page(
         "event.html",
         shot,
         event=record,
         explanation=explanation,
-        sections=[] if call else sections,
+        sections=sections,
         call=call,
         receipt=call and shot.receipts.get((call.request, call.sample)),
         causes=list(run.read(record.causes[:_MAX_CAUSES])),

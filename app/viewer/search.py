@@ -1,5 +1,6 @@
 """A page of the events that match a filter, in bounded time however long the log is."""
 
+import re
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -28,11 +29,18 @@ class Filter:
     @cached_property
     def needles(self) -> list[bytes]:
         """What the line of every match holds. Looking for bytes is far quicker than decoding."""
-        words = (self.actor, self.text, "" if self.cites is None else str(self.cites))
-        return [_needle(word) for word in words if word]
+        return [_needle(word) for word in (self.actor, self.text) if word]
+
+    @cached_property
+    def citing(self) -> re.Pattern[bytes]:
+        return re.compile(rb'"causes"\s*+:\s*+\[(?:[\d\s]++,)*?\s*+%d\b' % (self.cites or 0))
 
     def may_be_in(self, lines: bytes) -> bool:
-        folded = _folded(lines)
+        if self.cites is not None and not (
+            b"%d" % self.cites in lines and self.citing.search(lines)
+        ):
+            return False
+        folded = _folded(lines) if self.needles else b""
         return all(needle in folded for needle in self.needles)
 
     def admits(self, event: Event) -> bool:

@@ -12,8 +12,10 @@ from simledger.events.chain import checked_lines
 from simledger.events.errors import BadInput, SimledgerError, unknown
 from simledger.events.event import Record
 from simledger.events.log import decoder_of
+from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
-from simledger.registry import find, projections_of, scenario_at_hand
+from simledger.projections.usage import Usage
+from simledger.registry import find
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.reporting.subjects import RunSubject
@@ -44,14 +46,22 @@ class Snapshot:
 
     @cached_property
     def subject(self) -> RunSubject:
-        return RunSubject(self.run, *scenario_at_hand(self.run, self._trusted))
+        return RunSubject.of(self.run, self._trusted)
 
     @cached_property
     def projections(self) -> dict[str, type[Projection]]:
-        """Those that this run's events move, the scenario's own first."""
-        own = self.subject.scenario.projections if self.subject.scenario else ()
-        known = sorted(projections_of(self.subject.scenario).values(), key=lambda k: k not in own)
-        return {kind.name: kind for kind in known if any(map(self.run.seqs, kind.handlers))}
+        """The scenario's own, then each built-in one whose first event type is in the log."""
+        scenario = self.subject.scenario
+        known = {kind.name: kind for kind in (scenario.projections if scenario else ())}
+        for kind in BUILT_IN:
+            if self.run.seqs(next(iter(kind.handlers))):
+                known.setdefault(kind.name, kind)
+        return known
+
+    @cached_property
+    def usage(self) -> Reading[dict[str, Any]]:
+        """Totals over every call, which a page of a long run need not wait for."""
+        return Reading(lambda: self.states.state(Usage, len(self.run) - 1))
 
     @cached_property
     def receipts(self) -> dict[tuple[str, int], Receipt]:

@@ -42,6 +42,8 @@ def index(
     shelf: TheShelf, named: str = "", start: Annotated[NonNegativeInt, Query(alias="from")] = 0
 ) -> Response:
     names = [name for name in shelf.names() if named.strip().casefold() in name.casefold()]
+    studies = shelf.studies()
+    names.sort(key=lambda name: name.partition(",")[0] in studies)  # or they would bury the rest
     deadline = time.monotonic() + LIST_PATIENCE_S
     rows = [_listed(shelf, name, deadline) for name in names[start : start + PAGE_RUNS]]
     return page(
@@ -52,7 +54,7 @@ def index(
         named=named,
         start=start,
         per_page=PAGE_RUNS,
-        studies=[_study_listed(shelf, name, deadline) for name in shelf.studies()],
+        studies=[_study_listed(shelf, name, deadline) for name in studies],
     )
 
 
