@@ -25,7 +25,7 @@ def examples_of(page):
     return [block for block in blocks if block[1] or block[0] in ("sh", "python")]
 
 
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
