@@ -15,12 +15,7 @@ from simledger import (
     Wealth,
     text_diff,
 )
-from simledger.scenarios.economy.events import (
-    AgentsWoken,
-    AuctionWon,
-    Born,
-    Died,
-)
+from simledger.scenarios.economy.events import AgentsWoken, AuctionWon, Born, Died
 from simledger.scenarios.economy.state import Episodes, Team
 
 _MAX_CHAINS = 12
@@ -142,18 +137,7 @@ class Life:
         yield Section("Chains", text, rows=rows)
 
     def fate_section(self) -> Section:
-        run, agent = self.run, self.agent
-        woke = [w.data.episode for w in run.events(AgentsWoken) if agent in w.data.eligible]
-        won = [w.data.episode for w in run.events(AuctionWon) if w.actor == agent]
-        text = ""
-        for phase, is_training in (("training", True), ("tests", False)):
-            steps, wins = (
-                sum(e.startswith("train") == is_training for e in x) for x in (woke, won)
-            )
-            text += f"In {phase} it won {wins} of the {steps} steps that it woke for. " * bool(
-                steps
-            )
-        text = text or "It never woke. "
+        text = self._record_in("training") + self._record_in("tests") or "It never woke. "
         if self.died is None:
             return Section("Fate", f"{text}It survives, as no settlement has found it below 0.")
         balance, last_straw = 0, self.entries[0][0]
@@ -165,6 +149,15 @@ class Life:
             f"and it was removed as {self.died.data.reason}."
         )
         return Section("Fate", text, seqs=[last_straw.seq, self.died.seq])
+
+    def _record_in(self, phase: str) -> str:
+        def count(episodes: Iterator[str]) -> int:
+            return sum(each.startswith("train") == (phase == "training") for each in episodes)
+
+        run, agent = self.run, self.agent
+        woke = count(w.data.episode for w in run.events(AgentsWoken) if agent in w.data.eligible)
+        won = count(w.data.episode for w in run.events(AuctionWon) if w.actor == agent)
+        return f"In {phase} it won {won} of the {woke} steps that it woke for. " if woke else ""
 
     def disagreements(self) -> Iterator[str]:
         birth = self.born.data

@@ -145,8 +145,10 @@ class Config(Settings):
         prices = path / "cost.csv" if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
         if prices.name != "cost.csv" or not prices.is_file():
             return given
-        beside = sorted(prices.parent.glob("configs/*.json"))
-        return {"broadcasts": beside, **given, "tasks": prices}
+        named = given.get("broadcasts")
+        if not named or "sha256:" in str(named):  # a fork's inherited ones go with the old prices
+            named = sorted(prices.parent.glob("configs/*.json")) or named or []
+        return given | {"tasks": prices, "broadcasts": named}
 
 
 def _read(domain: Domain, setting: str, file: InputFile) -> list[Task]:

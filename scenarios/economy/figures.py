@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import altair as alt
 
 _WIDTH, _WINDOW = 520, 10
+_BIRTHS = {"good": "builds on a rich parent", "bad": "repairs a poor parent"}
 _EPISODE = "Training episode"
 
 
@@ -74,7 +75,8 @@ def family_tree(run: Recording) -> "alt.TopLevelMixin":
         birth = waiting.pop()
         parent = rows.get(birth.parent, {"row": len(rows)})
         rows[birth.agent] = {
-            **{"agent": birth.agent, "role": birth.role, "birth": birth.kind, "row": len(rows)},
+            **{"agent": birth.agent, "role": birth.role, "row": len(rows)},
+            "birth": _BIRTHS.get(birth.kind, birth.kind),
             **{"born": birth.after, "until": deaths.get(birth.agent, last)},
             **{"parent_row": parent["row"], "alive": birth.agent not in deaths},
         }
@@ -92,7 +94,7 @@ def family_tree(run: Recording) -> "alt.TopLevelMixin":
     )
     links = base.transform_filter("datum.row != datum.parent_row").mark_rule(strokeWidth=0.8)
     dashes = alt.StrokeDash("birth:N", title="Birth").scale(
-        domain=["good", "bad"], range=[[1, 0], [1.5, 1.5]]
+        domain=list(_BIRTHS.values()), range=[[1, 0], [1.5, 1.5]]
     )
     survivors = base.transform_filter("datum.alive").mark_point(shape="triangle-right", filled=True)
     return alt.layer(
@@ -145,11 +147,9 @@ def learning_curve(run: Recording) -> "alt.TopLevelMixin":
         y=alt.Y("score:Q", title="Score").scale(domain=[0, 1]),
         color=alt.Color("tasks:N", title="Tasks"),
     )
-    tests = base.transform_filter("datum.tasks == 'held out'")
     return alt.layer(
         base.transform_filter("datum.tasks == 'training'").mark_line(),
-        tests.mark_line(strokeDash=[3, 3], strokeWidth=1),
-        tests.mark_point(filled=True, size=60, opacity=1),
+        base.transform_filter("datum.tasks == 'held out'").mark_point(size=70, filled=True),
     )
 
 

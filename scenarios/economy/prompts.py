@@ -95,7 +95,7 @@ def _state(question: str, turns: Turns, marked: str | None = None) -> str:
         f"{turn.data.text or '(no usable reply)'}"
         for turn in turns
     ]
-    return task_block(question) + ("\n".join(lines) or "(empty)")
+    return task_block(question) + ("\n".join(lines) or "Nobody has acted yet.")
 
 
 def _messages(system: str, *paragraphs: str) -> Messages:

@@ -16,6 +16,8 @@ pytest.importorskip("pydantic_monty")
 
 PRICES = {"a": {"b": 0.1, "c": 0.15}, "b": {"c": 0.1}, "c": {}}
 BROADCAST = network.Broadcast("a", ["b", "c"], 100, 2)
+# Enough relays for the published optimum. Offering all 71 regions is slower, and no cheaper.
+RELAYS = ["aws:us-west-2", "azure:westus2", "gcp:asia-south2-a", "gcp:asia-southeast1-a"]
 DIRECT = """
 def route(prices, broadcast):
     source, count = broadcast["source_node"], broadcast["num_partitions"]
@@ -33,14 +35,14 @@ def published(public_data):
     return config.make_domain().read(config.tasks.text)[0].meta
 
 
-def cheapest_tree(broadcast, prices, dear=1):
+def cheapest_tree(broadcast, prices, relays):
     """Paths of a least Steiner tree, from an integer programme: not the product's method."""
     from scipy.optimize import Bounds, LinearConstraint, milp
     from scipy.sparse import block_array, coo_array, eye_array
 
-    # For speed, a dear edge is offered only where it touches the source or a destination.
-    named = {broadcast.source_node, *broadcast.dest_nodes}
-    edges = [(a, b) for a in prices for b in prices[a] if named & {a, b} or prices[a][b] < dear]
+    kept = {broadcast.source_node, *broadcast.dest_nodes, *relays}
+    prices = {a: {b: prices[a][b] for b in prices[a] if b in kept} for a in prices if a in kept}
+    edges = [(a, b) for a in prices for b in prices[a]]
     place, count, ends = {r: n for n, r in enumerate(prices)}, len(edges), broadcast.dest_nodes
     rows = [place[a] for a, _ in edges] + [place[b] for _, b in edges]
     incidence = coo_array(([1] * count + [-1] * count, (rows, [*range(count)] * 2)))
@@ -76,14 +78,14 @@ def test_the_published_reference_plans_cost_1188_1035_and_618(published, public_
     assert least == [float(row["optimum"]) for row in expected]
     assert published["optimum"] == 618
     assert (
-        sum(network.cost_of(cheapest_tree(b, prices, 0.081), b, prices) for b in broadcasts) == 618
+        sum(network.cost_of(cheapest_tree(b, prices, RELAYS), b, prices) for b in broadcasts) == 618
     )
 
 
 def test_the_optimum_agrees_with_an_integer_programme():
     prices, broadcasts = network.invented(simledger.Stream(3))
     for each in broadcasts:
-        tree = cheapest_tree(each, prices)
+        tree = cheapest_tree(each, prices, relays=prices)
         assert network.least_cost(each, prices) == network.cost_of(tree, each, prices)
 
 

@@ -26,9 +26,9 @@ from simledger.scenarios.economy.tasks import Task, refuse_duplicates
 EVALUATIONS_AN_EPISODE, EPISODES_A_LAYER = 10, 5
 _MAX_SIZE = 100_000
 _FIRST_RECORD, _FURTHER_RECORD = 1.0, 0.5
-_COLUMNS = {"K": ["k"], "C": ["c"], "OX": ["p", "ox"], "OY": ["q", "oy"]}
-_COLUMNS |= {"FX": ["r", "fx"], "FY": ["s", "fy"]}
-_OPTIONAL_COLUMNS = {"B": ["n", "b", "batch"], "stride": ["stride"], "layer": ["layer", "name"]}
+_DIMENSIONS = {"B": "N", "K": "K", "C": "C", "OX": "P", "OY": "Q", "FX": "R", "FY": "S"}
+_COLUMNS = {column: [column, name] for name, column in _DIMENSIONS.items() if column != "N"}
+_OPTIONAL_COLUMNS = {"N": ["N", "B", "batch"], "stride": ["stride"], "layer": ["layer", "name"]}
 _CYCLE = {None: "historian", "historian": "planner", "planner": "executor", "executor": "historian"}
 _PROPOSE = (
     "Propose up to 5 mappings, each a JSON object on a line of its own, like the best one so far."
@@ -69,10 +69,10 @@ class Accelerator(Domain):
         refuse_duplicates(rows, "layer")
         tasks = []
         for n, row in enumerate(rows):
-            sizes, stride = (
-                {name: _size(row, name) for name in ("B", *_COLUMNS)},
-                _size(row, "stride"),
-            )
+            if row.text("layer").lower() in ("total", "sum"):
+                raise ValueError(f"{row.place}: a total is no layer. Delete the row")
+            sizes = {name: _size(row, column) for name, column in _DIMENSIONS.items()}
+            stride = _size(row, "stride")
             if not fits_in_memory(sizes, stride):
                 raise ValueError(f"{row.place}: the layer is over the hardware's 1.25 GB. Split it")
             tasks.append(_layer(row.text("layer") or row.place, sizes, stride, n))
