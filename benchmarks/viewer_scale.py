@@ -18,6 +18,7 @@ import simledger
 
 FIRST_PAGE_S, LATER_PAGE_S = 2.0, 1.0
 BIDDERS = ("ada", "bo", "cy", "di")
+SAID_WHEN_PARTIAL = ("has not reached its end", " so far<", "Counting…")
 EVENTS_A_ROUND = 3 * len(BIDDERS) + 1
 
 
@@ -86,8 +87,7 @@ def main(wanted=1_000_000):
                 url = re.search(r"http://\S+", viewer.stdout.readline())[0]
                 print(f"| (the viewer starts) | {time.perf_counter() - began:.2f} | |")
                 for name, seconds, target, html in measure(f"{url}runs/long", events, rounds):
-                    is_partial = "has not reached its end" in html or " so far<" in html
-                    note = " (searched in part)" * is_partial
+                    note = " (in part)" * any(words in html for words in SAID_WHEN_PARTIAL)
                     print(f"| {name}{note} | {seconds:.2f} | {target or ''} |")
                     missed |= bool(target and seconds > target)
             finally:
