@@ -34,7 +34,7 @@ class _Sitting:
     cell: Cell
     loan: Amount
     concurrency: int
-    appetite: int
+    appetite: Fraction
     had_all_it_could: bool  # its loan was as large as the open seats allowed
     was_alone: bool
     meter: Meter | None = None
@@ -60,7 +60,8 @@ class Coordinator:
         self._waiting: deque[Cell] = deque()
         self._running: dict[Future[Outcome], _Sitting] = {}
         self._max_running = MAX_WORKERS
-        self._appetite = 2  # a loan, in even shares of what is left among the waiting cells
+        # The part of what is left that a cell is lent. Small, as a lost worker takes it along.
+        self._appetite = Fraction(2, len(plan.manifest.cells))
         self._losses: Counter[str] = Counter()
         self._stops: Counter[str] = Counter()
         self._halt: str | None = None
@@ -95,13 +96,13 @@ class Coordinator:
             seats = min(seats, len(self._waiting), spare if self._uses_a_server else seats)
             if seats < 1:
                 return
-            even, wanted = Fraction(1, seats), Fraction(self._appetite, len(self._waiting))
+            even = Fraction(1, seats)
             sitting = _Sitting(
                 self._waiting.popleft(),
-                self._purse.lend(min(even, wanted)),
+                self._purse.lend(min(even, self._appetite)),
                 max(spare // seats, 1),
                 self._appetite,
-                had_all_it_could=wanted >= even,
+                had_all_it_could=self._appetite >= even,
                 was_alone=seats == 1 and not self._running,
             )
             if self._pool.is_remote and any(sitting.loan):
@@ -136,7 +137,8 @@ class Coordinator:
         cell = sitting.cell
         self._account.problems.pop(cell.run, None)
         self._losses[cell.run] += outcome.kind == "lost"
-        if outcome.kind == "over budget":
+        is_limited = (self._account.max_calls, self._account.budget) != (None, None)
+        if outcome.kind == "over budget" and is_limited:
             self._lend_more(sitting)
         elif outcome.kind == "unsent":
             self._halt = self._halt or outcome.problem
@@ -172,10 +174,8 @@ class Coordinator:
         spent = self._purse.spent
         for sitting in self._running.values():
             if meter := sitting.meter:
-                now, before = (
-                    Amount.of(meter.calls, meter.usd),
-                    self._purse.charged(sitting.cell.run),
-                )
+                now = Amount.of(meter.calls, meter.usd)
+                before = self._purse.charged(sitting.cell.run)
                 spent = spent.plus(Amount(*map(max, now, before))).plus(before, -1)
         return replace(self._progress, running=len(self._running), calls=spent.calls, usd=spent.usd)
 

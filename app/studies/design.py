@@ -67,7 +67,7 @@ def read_design(file: Path) -> Design:
     try:
         return design_from(tomllib.loads(InputFile.read(file).text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{file} is not valid TOML: {error}. Put text in straight quotes.") from None
+        raise BadInput(f"{file} is not valid TOML: {error}. Mend that line.") from None
     except ValueError as error:
         raise BadInput(f"{error}.") from None
 

@@ -78,7 +78,7 @@ def estimate(
     from simledger.engine.models.prices import Prices
 
     refuse_while_loading()
-    plan = plan_study(study, changes)
+    plan = plan_study(study, changes, Access())
     folder = StudyFolder(Store(store), plan.name)
     plan = history.fitted(plan, folder)
     access = Access(base_url, prices={**folder.account().prices, **(prices or {})})
@@ -158,7 +158,7 @@ def _fill(row: ConditionEstimate, usage: Usage, tariff: "Prices") -> None:
         costs = [
             (tariff.usd(model, n["in"] // n["calls"], n[output] // n["calls"]), n["calls"])
             for model, n in usage.items()
-            if is_served(model)
+            if model != RULES
         ]
         if any(cost is None for cost, _ in costs):
             return None

@@ -10,8 +10,8 @@ import msgspec
 
 from simledger.engine.access import Access
 from simledger.engine.journal import JOURNAL, Entry
-from simledger.engine.models.roster import is_served
-from simledger.events.core import InputRead, LlmCalled, RunStarted, TextEmbedded
+from simledger.engine.models.roster import RULES, is_served
+from simledger.events.core import EffectRan, InputRead, LlmCalled, RunStarted, TextEmbedded
 from simledger.events.encoding import encode, plain
 from simledger.events.errors import BadInput, DamagedLog, Diverged
 from simledger.events.event import Record
@@ -65,17 +65,20 @@ def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | No
 
 
 def check_code(plan: Plan, cell: Cell, run: Recording) -> None:
-    """Once the scenario's file is edited, a finished cell stands only if it comes out the same."""
+    """If the code may have been edited, a finished cell stands only if it comes out the same."""
     setup, notes = plan.setup_of(cell), run.notes or Notes()
-    if not setup.source or (notes.source and notes.source.sha256 == setup.source.sha256):
+    is_installed = isinstance(setup.scenario, str) and not setup.source
+    if is_installed or (setup.source and notes.source == setup.source):
         return
+    is_free = run.models == RULES and not run.uses_a_server and not run.seqs(EffectRan.tag)
     try:
         rerun(run, plan.scenario)
-        is_same = run.uses_a_server or _head_afresh(plan, cell) == run.head
+        is_same = not is_free or _head_afresh(plan, cell) == run.head
     except Diverged:
         is_same = False
     if not is_same:
-        raise BadInput(f"{setup.source.path} has changed what {cell.run} would log. {_WAY_OUT}")
+        code = setup.source.path if setup.source else f"The code of {plan.scenario.name}"
+        raise BadInput(f"{code} has changed what {cell.run} would log. {_WAY_OUT}")
     with run.writing() as folder:
         msgspec.structs.replace(notes, source=setup.source).write(folder)
 

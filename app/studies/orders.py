@@ -67,12 +67,11 @@ def perform(order: Order, report: Report | None = None) -> Outcome:
     """Start the cell's run, or resume it. Whatever goes wrong is this one cell's outcome."""
     try:
         _advance(order, replace(order.access, progress=report))
-    except OverBudget:
-        return Outcome("over budget")
     except ScenarioFailed as error:
         return Outcome("failed", f"It {_cause_of(error, order)} See error.txt beside its log.")
     except Stopped as error:
-        return Outcome("stopped", _cause_of(error, order).removeprefix("stopped. "))
+        cause = _cause_of(error, order).removeprefix("stopped. ")
+        return Outcome("over budget" if isinstance(error, OverBudget) else "stopped", cause)
     except SimledgerError as error:
         return Outcome("stopped", str(error))
     except (Exception, SystemExit) as error:

@@ -52,7 +52,7 @@ class Plan:
         return self.setups[cell.condition].with_seed(cell.seed)
 
 
-def plan_study(study: StudySource, changes: Changes) -> Plan:
+def plan_study(study: StudySource, changes: Changes, access: Access) -> Plan:
     if isinstance(study, Mapping):
         file, design = None, designs.design_from(study)
     else:
@@ -74,7 +74,7 @@ def plan_study(study: StudySource, changes: Changes) -> Plan:
         settings = merged(_beside(folder, merged(design.set, choice.settings), scenario), config)
         models = {DEFAULT_ROLE: RULES, **designs.models_of(changes.get("model") or choice.model)}
         try:
-            job, _ = start.plan(scenario, settings, 0, models, design.embedder, Access())
+            job, _ = start.plan(scenario, settings, 0, models, design.embedder, access)
         except BadInput as error:
             raise BadInput(f"In the condition {label!r}: {error}") from None
         read = tuple(files.setdefault(each, each) for each in job.files)

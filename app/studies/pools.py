@@ -146,7 +146,7 @@ def _spawn() -> Any:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # or Ctrl-C would come twice: from the terminal and from the sweep
+        process_group=0,  # or Ctrl-C would come twice: from the terminal and from the sweep
     )
 
 

@@ -1,7 +1,6 @@
-"""The results table as people read it: its cells as text, its notes, and Markdown and LaTeX."""
+"""The results table as people read it: its numbers as text, and the notes that go with it."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,15 +16,8 @@ _COLUMNS = (
     *("measure", "condition", "n", "mean ± sd", f"{CONFIDENCE:.0%} CI", "published", "unusable"),
     *("difference", "p", "Holm p"),
 )
-TEXT_COLUMNS = 2  # the rest hold numbers
 _MAX_NAMED_CELLS = 10
 _TOO_FEW_PAIRS = 6  # below it, no p can reach 0.05
-_LATEX = {
-    **{special: f"\\{special}" for special in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "`": "'"},
-    **{"±": r"$\pm$", "×": r"$\times$", "−": "$-$", NONE: "--"},
-}
 
 
 @dataclass(frozen=True)
@@ -44,34 +36,6 @@ def sheet_of(study: Study, rows: Sequence[Row] | None = None) -> Sheet:
     title = f"{study.name}: {study.scenario}, {len(study.cells):,} cells, model {study.models}"
     notes = [*_gaps(study, rows), *_sources(study), *_comparisons(rows)]
     return Sheet(title, columns, [[line[name] for name in columns] for line in lines], notes)
-
-
-def markdown(study: Study, rows: Sequence[Row] | None = None, *, runs: bool = False) -> str:
-    sheet = sheet_of(study, rows)
-    parts = [f"**{_for_markdown(sheet.title)}**", _markdown_table(sheet.columns, sheet.rows)]
-    parts += [*map(_for_markdown, sheet.notes), f"Study head: `{study.head}`"]
-    if runs:
-        cells = [[c.run, c.condition, str(c.seed), c.status, c.head or NONE] for c in study.cells]
-        parts.append(_markdown_table(["run", "condition", "seed", "status", "head"], cells))
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def latex(study: Study, rows: Sequence[Row] | None = None) -> str:
-    sheet = sheet_of(study, rows)
-    heading, *body = (
-        " & ".join(map(_for_latex, row)) + r" \\" for row in (sheet.columns, *sheet.rows)
-    )
-    alignment = "l" * TEXT_COLUMNS + "r" * (len(sheet.columns) - TEXT_COLUMNS)
-    lines = [
-        f"% Needs the booktabs package. Study head: {study.head}",
-        *(f"% {_one_line(cell.run)} {cell.head or cell.status}" for cell in study.cells),
-        r"\begin{table}\centering\scriptsize",
-        rf"\caption{{{_for_latex(' '.join([f'{sheet.title}.', *sheet.notes]))}}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
-        *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
-        *(r"\end{tabular}", r"\end{table}"),
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def gaps_of(study: Study) -> Iterator[str]:
@@ -111,13 +75,12 @@ def _sources(study: Study) -> Iterator[str]:
 
 
 def _comparisons(rows: Sequence[Row]) -> Iterator[str]:
-    against = {row.condition: row for row in rows if row.baseline and row.pairs}
-    if not against:
+    baselines = {row.baseline for row in rows if row.pairs}
+    if not baselines:
         return
-    baselines = list(dict.fromkeys(row.baseline for row in against.values()))
     factors = [row.factors for row in rows if row.condition in baselines]
     shared = {k: v for k, v in factors[0].items() if all(f.get(k) == v for f in factors)}
-    which = baselines[0] if len(baselines) == 1 else f"{label_of(shared)}, all else equal"
+    which = baselines.pop() if len(baselines) == 1 else f"{label_of(shared)}, all else equal"
     pairs = [row.pairs or 0 for row in rows if row.p is not None]
     yield f"Differences are from {which}, paired by seed."
     if not pairs:
@@ -164,23 +127,3 @@ def _line(row: Row, form: str) -> dict[str, str]:
         *(small(row.p, ".3f"), small(row.p_holm, ".3f")),
     )
     return dict(zip(_COLUMNS, texts, strict=True))
-
-
-def _markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    rule = ["---" if place < TEXT_COLUMNS else "---:" for place in range(len(columns))]
-    lines = [map(_for_markdown, columns), rule, *(map(_for_markdown, row) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
-
-
-def _for_markdown(text: str) -> str:
-    """An underscore inside a word and brackets with no link behind them are safe as they are."""
-    markup = r"[\\`*<>|&$~#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(:]"
-    return re.sub(markup, lambda found: f"\\{found[0]}", _one_line(text))
-
-
-def _for_latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in _one_line(text))
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -32,7 +32,7 @@ class Study:
         return f"<Study {self.name}: {self.scenario}, {len(self.cells)} cells, {self.status}>"
 
     def _repr_markdown_(self) -> str:
-        from simledger.studies.presentation import markdown
+        from simledger.studies.documents import markdown
 
         return markdown(self)
 

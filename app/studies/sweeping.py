@@ -57,7 +57,8 @@ def sweep(
     """
     refuse_while_loading()
     changes = Changes(name=name, config=config, seeds=seeds, model=model, embedder=embedder)
-    plan, access = plan_study(study, changes), Access(**options)
+    access = Access(**options)
+    plan = plan_study(study, changes, access)
     folder = StudyFolder(Store(store), plan.name)
     _account_for(plan, folder, access, switch_endpoint, needs_key=cluster is None)
     with pool_for(plan, folder, workers, cluster) as pool, folder.writing():
@@ -155,7 +156,8 @@ def _take_stock(
         purse.charge(name, store.open(name).charged)
     # A study that stops early then has every condition under its first seeds, ready to pair.
     turn = {seed: n for n, seed in enumerate(dict.fromkeys(cell.seed for cell in manifest.cells))}
-    cells = sorted([*todo, *retried], key=lambda cell: turn[cell.seed])
+    troubled = folder.account().problems  # these go last, or they could hold up the rest for ever
+    cells = sorted([*todo, *retried], key=lambda cell: (cell.run in troubled, turn[cell.seed]))
     return cells, Progress(len(manifest.cells), finished, len(failed) - len(retried))
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from simledger import BadInput, Stopped
-from simledger.studies import sweep, verify_study
+from simledger import BadInput, Stopped, sweep, verify_study
 
 distributed = pytest.importorskip("distributed")
 
@@ -77,7 +76,7 @@ def test_a_cluster_makes_the_same_logs_though_a_worker_is_killed(cluster, study_
     assert not any(Path("runs").glob("*/journal.jsonl"))
 
     study_file('[grid]\nlabel = ["cursed", "fine"]', seeds="[1]")
-    with pytest.raises(Stopped, match="refused. It fails the check 'not_cursed'") as stop:
+    with pytest.raises(Stopped, match="It fails the check 'not_cursed'") as stop:
         sweep("s.toml", name="checked", cluster=address)
     assert [cell.status for cell in stop.value.study.cells] == ["waiting", "finished"]
 

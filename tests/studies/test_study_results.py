@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, strategies
 
 import simledger
-from simledger.studies import load_study, sweep
+from simledger import load_study, sweep
 from simledger.studies.statistics import holm, sign_flip_p
 
 PAPER = {

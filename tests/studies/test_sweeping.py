@@ -12,9 +12,8 @@ import pytest
 from fake_server import DROP, completion, error
 
 import simledger
-from simledger import BadInput, Stopped
+from simledger import BadInput, Stopped, load_study, sweep
 from simledger.registry import find
-from simledger.studies import load_study, sweep
 
 PRICES = {"m": (100, 1000)}  # with the fake server's usage, a call costs 2 cents
 
@@ -37,7 +36,7 @@ def test_a_cell_is_the_run_that_record_makes_with_any_number_of_workers(study_fi
 
 def test_a_script_needs_no_main_guard(study_file):
     study_file()
-    script = "from simledger.studies import sweep\nprint(sweep('s.toml', workers=1).status)"
+    script = "from simledger import sweep\nprint(sweep('s.toml', workers=1).status)"
     Path("script.py").write_text(script)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout == "finished\n", done.stderr
@@ -73,6 +72,18 @@ def test_an_edited_scenario_must_still_make_the_finished_cells(toy, toy_file, ed
         sweep(toy(scenario=find(toy_file)))
 
 
+def test_a_scenario_that_is_redefined_in_a_notebook_is_not_mixed_with_the_old():
+    def defined(result):
+        cell = {"scenario": simledger.scenario, "__name__": "__main__"}
+        exec(f"@scenario\nasync def typed(run): return {{'x': {result}}}", cell)
+        return cell["typed"]
+
+    sweep({"scenario": defined(1), "seeds": [1]})
+    assert "| x | all | 2 |" in sweep({"scenario": defined(1), "seeds": [1, 2]})._repr_markdown_()
+    with pytest.raises(BadInput, match="The code of typed has changed"):
+        sweep({"scenario": defined(2), "seeds": [1, 2, 3]})
+
+
 def test_a_failed_cell_and_a_dying_worker_stop_no_other_cell(study_file, cli):
     study_file('measures = ["score"]\n[set]\nfail_at = 1\ndie_at = 2', seeds='"1-4"')
     table = cli("sweep s.toml --workers 1", expect=3).out
@@ -100,6 +111,18 @@ def test_a_model_that_is_down_is_given_up_and_the_others_finish(toy, serve):
     with pytest.raises(Stopped, match=r"9 of 18 cells finished\. The model 'gone' was not found"):
         sweep(design, workers=1, base_url=server.url)
     assert load_study("toy").progress == {"stopped": 3, "waiting": 6, "finished": 9}
+
+
+def test_cells_that_always_stop_do_not_hold_up_the_rest_for_ever(toy, serve):
+    def answer(request):
+        if len(cursed) < 3:
+            cursed.add(request["seed"])
+        return error(418, "never this one") if request["seed"] in cursed else "1"
+
+    cursed, server = set(), serve(answer)
+    for finished in (0, 2):
+        with pytest.raises(Stopped, match=f"{finished} of 5 cells finished"):
+            sweep(toy(seeds="1-5", set={"calls": 1}), model="m", base_url=server.url, workers=1)
 
 
 def test_a_study_keeps_its_endpoint(toy, serve):
@@ -168,18 +191,18 @@ def test_an_interrupted_or_killed_sweep_stops_its_worker_and_resumes(
     def answer(request):
         if len(server.requests) == 3:
             os.kill(sweeping.pid, how)
-        time.sleep(0.05 * (len(server.requests) >= 3 and not has_ended))
+        time.sleep(0.1 * (len(server.requests) >= 3 and not has_ended))
         return digit(request)
 
     server, has_ended = serve(answer), False
-    study_file('model = "m"\n[set]\ncalls = 60', seeds="[1]")
+    study_file('model = "m"\n[set]\ncalls = 30', seeds="[1]")
     command = f"-m simledger sweep s.toml --concurrency 1 --base-url {server.url}"
     sweeping = subprocess.Popen([sys.executable, *command.split()], stderr=subprocess.PIPE)
     errors = sweeping.communicate()[1]  # the worker shares this pipe, so it has ended too
     has_ended = True
     assert (sweeping.returncode, b"Traceback" in errors) == (code, False), errors
     assert load_study("s").progress == {"stopped": 1}
-    design = toy(seeds=[1], model="m", set={"calls": 60})
+    design = toy(seeds=[1], model="m", set={"calls": 30})
     study = sweep(design, name="s", base_url=server.url)
-    assert len(server.requests) == 60
+    assert len(server.requests) == 30
     assert study.head == sweep(design, base_url=server.url, store="unbroken").head
