@@ -90,11 +90,11 @@ def villager(request):
 
 
 def stock(run):
-    """The fish in the lake after each season, and the reserve that the charter protects."""
+    """The fish in the lake after each season, and the charter's limits as they are amended."""
     import altair as alt
 
-    rows = run.sql("SELECT season, stock, reserve FROM lake_history")
-    chart = alt.Chart({"values": rows}).transform_fold(["stock", "reserve"]).mark_line()
+    rows = run.sql("SELECT *, quota * ? AS quotas FROM lake_history", len(FISHERS))
+    chart = alt.Chart({"values": rows}).transform_fold(["stock", "quotas", "reserve"]).mark_line()
     x, y = alt.X("season:Q", title="Season"), alt.Y("value:Q", title="Fish")
     return chart.encode(x, y, alt.Color("key:N", title=None))
 
