@@ -154,15 +154,15 @@ def _usage_of(run: Recording, setup: Setup) -> Usage:
 
 def _fill(row: ConditionEstimate, usage: Usage, tariff: "Prices") -> None:
     def usd(output: str) -> float | None:
-        # Priced a call at a time, as some models charge more for one very long prompt.
-        costs = [
-            (tariff.usd(model, n["in"] // n["calls"], n[output] // n["calls"]), n["calls"])
-            for model, n in usage.items()
-            if model != RULES
-        ]
-        if any(cost is None for cost, _ in costs):
-            return None
-        return row.to_run * math.fsum((cost or 0) * calls for cost, calls in costs)
+        total = 0.0
+        for model in sorted(usage.keys() - {RULES}):
+            counts = usage[model]
+            prompt = math.ceil(counts["in"] / counts["calls"])  # rates can rise with its length
+            silent, one_token = tariff.usd(model, prompt, 0), tariff.usd(model, prompt, 1)
+            if silent is None or one_token is None:
+                return None
+            total += counts["in"] * silent / prompt + counts[output] * (one_token - silent)
+        return row.to_run * total
 
     row.calls, row.input_tokens, row.output_tokens = (
         row.to_run * sum(counts[name] for counts in usage.values())
