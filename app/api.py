@@ -15,12 +15,11 @@ from simledger.engine.models.roster import Embedder, Models, by_role
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
 from simledger.registry import ScenarioName, find, projections_of, scenario_at_hand, scenario_of
-from simledger.replay import start
+from simledger.replay import forks, start
 from simledger.replay.checks import Verification, verify_run
 from simledger.replay.comparison import Comparison, WhatIf, compare
 from simledger.replay.decisions import decision_behind
 from simledger.replay.explanation import Explanation, Section
-from simledger.replay.forks import Changes, Fork
 from simledger.replay.notes import Notes
 from simledger.replay.pack import SUFFIX, write_pack
 from simledger.replay.recording import Recording
@@ -104,9 +103,11 @@ def fork(
     name = runs.free_name(f"{parent.name}-fork") if name is None else name
     runs.check_free(name)
     found = scenario_of(parent, scenario)
-    changes = Changes(config or {}, by_role(model), embedder, at, reply, flip, switch_endpoint)
-    planned = Fork(parent, found, found.source, changes, Access(**options))
-    return _with_projections(planned.record(runs, name), found)
+    changes = forks.Changes(
+        config or {}, by_role(model), embedder, at, reply, flip, switch_endpoint
+    )
+    ended = forks.fork(parent, found, found.source, changes, Access(**options), runs, name)
+    return _with_projections(ended, found)
 
 
 def load(run: RunName, *, store: StorePath = None) -> Recording:
@@ -127,7 +128,7 @@ def replay(
     recorded = Store(store).open(run)
     if out is not None:
         len(recorded)  # a damaged log must leave no file
-        check_output(Path(out), recorded)
+        check_output(Path(out), recorded, replaces=(".jsonl",))
     found = scenario_of(recorded, scenario)
     rerun(recorded, found, None if out is None else Path(out))
     return _with_projections(recorded, found)

@@ -49,7 +49,7 @@ class Options(TypedDict, total=False):
     name: str
     version: int
     rules: ModelFunction
-    roles: tuple[str, ...]
+    roles: Sequence[str]
     rules_defaults: Mapping[str, Any]
     projections: Sequence[type[Projection]]
     invariants: Sequence[Invariant]

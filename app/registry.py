@@ -53,9 +53,13 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
         return own
     if source is None and name in installed():
         return find(name)
-    if source and (path := trusted_file(source)):
+    if source and run.folder and (path := trusted_file(source, run.folder)):
         return _trusted(path, source.sha256, name)
-    whence = f"{source.path}, which has changed or is not under this folder" if source else "a file"
+    whence = (
+        f"{source.path}, which has changed, or is not under this folder and outside the store"
+        if source
+        else "a file"
+    )
     raise BadInput(
         f"{run.name} was recorded with the scenario {name!r} from {whence}. A log never chooses "
         "code to run, so name a file that you trust with --scenario FILE."

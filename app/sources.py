@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from contextvars import ContextVar
 from hashlib import sha256
 from pathlib import Path
@@ -30,13 +30,18 @@ def source_of(function: Callable[..., Any]) -> Source | None:
     return None
 
 
-def trusted_file(source: Source) -> Path | None:
-    """The noted file, only if it lies under the current folder and is byte for byte the same."""
+def trusted_file(source: Source, run_folder: Path) -> Path | None:
+    """The noted file, only if it lies under the current folder and is byte for byte the same.
+
+    Not if it lies in the store: it could have come with the run, and so could its hash.
+    """
+    here, run_folder = Path.cwd().resolve(), run_folder.resolve()
+    store = run_folder if here.is_relative_to(run_folder.parent) else run_folder.parent
     with suppress(OSError, ValueError):
         path = Path(source.path).resolve()
-        is_near = path.suffix == ".py" and path.is_relative_to(Path.cwd().resolve())
-        if is_near and path.is_file() and sha256(path.read_bytes()).hexdigest() == source.sha256:
-            return path
+        is_near = path.is_relative_to(here) and not path.is_relative_to(store)
+        if is_near and path.suffix == ".py" and path.is_file():
+            return path if sha256(path.read_bytes()).hexdigest() == source.sha256 else None
     return None
 
 
@@ -53,7 +58,8 @@ def run_file(path: Path) -> ModuleType:
         sys.path.append(folder)  # for the files beside it
     token = loading.set(path)
     try:
-        exec(compile(code, module.__file__, "exec", dont_inherit=True), vars(module))
+        with redirect_stdout(sys.stderr):
+            exec(compile(code, module.__file__, "exec", dont_inherit=True), vars(module))
     except SimledgerError:
         raise
     except Exception as error:

@@ -38,7 +38,8 @@ class Budget:
             self.usd += usd
         elif call in self._in_flight:
             self.usd += usd - self._in_flight.pop(call)
-            self.calls -= entry.step == "failed"
+            if entry.step == "failed":
+                self.calls -= 1
 
     def refusal(self, ceiling_usd: float = 0.0) -> OverBudget | None:
         """Why one more call may not go out now, if it may not."""

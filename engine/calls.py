@@ -1,14 +1,17 @@
 """Turns a scenario's calls into questions, and their answers into events."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from typing import TYPE_CHECKING, Any, get_type_hints
+from copy import deepcopy
+from typing import Any, get_type_hints
 
 import msgspec
+from msgspec.structs import replace
 
 from simledger.engine.ledger import Ledger
-from simledger.engine.prompts import Prompt, Prompts, digest_of
-from simledger.engine.questions import EffectToRun, Request, TextToEmbed
+from simledger.engine.prompts import Prompts, digest_of
+from simledger.engine.questions import OUTPUT_CAPS, EffectToRun, Request, TextToEmbed
 from simledger.engine.replies import (
+    Chat,
     EffectFailed,
     Embedding,
     Reply,
@@ -16,12 +19,9 @@ from simledger.engine.replies import (
     UnusableReply,
     read_reply,
 )
-from simledger.engine.scheduler import Scheduler, Task
+from simledger.engine.scheduler import Promise, Scheduler, Task
 from simledger.events.core import EffectRan, LlmCalled, TextEmbedded
 from simledger.events.encoding import encode, encode_sorted, plain, read_custom
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
 
 MAX_LOGGED_ARGUMENT_BYTES = 2000
 _NOT_PARAMS = {
@@ -34,19 +34,6 @@ _NOT_PARAMS = {
 }
 
 
-class Chat(msgspec.Struct, frozen=True):
-    """The arguments of `Run.chat`."""
-
-    prompt: Prompt
-    role: str
-    schema: "type[BaseModel] | None"
-    parse: Callable[[Any], Any] | None
-    params: dict[str, Any]
-    attempts: int
-    partial: bool
-    share: bool
-
-
 class Calls:
     def __init__(self, seed: int, ledger: Ledger, scheduler: Scheduler) -> None:
         self._seed = seed
@@ -57,6 +44,8 @@ class Calls:
         self._shared: dict[Hashable, Task[Any]] = {}
 
     def chat(self, chat: Chat, actor: str | None, causes: tuple[int, ...]) -> Awaitable[Reply[Any]]:
+        if self._ledger.seal:
+            return _never()
         params = _checked(chat.params) if chat.params else {}
         messages, prompt, identity = self._prompts.add(chat.prompt)
         schema_seq, schema, schema_text = (
@@ -66,28 +55,24 @@ class Calls:
 
         async def until_usable() -> Reply[Any]:
             cited = tuple(sorted({*causes, prompt})) if causes else (prompt,)
-            name, role, attempt = key.hex(), chat.role, 0
+            name, attempt = key.hex(), 0
             while True:
                 sample, attempt = self._next_sample(key), attempt + 1
-                request = Request(name, sample, messages, role, schema, params, self._seed)
+                request = Request(name, sample, messages, chat.role, schema, params, self._seed)
                 got: LlmCalled = await self._scheduler.ask(request)
                 outcome = got.outcome
                 try:
-                    outcome, value, usable = read_reply(got, chat.schema, chat.parse, chat.partial)
+                    outcome, value, usable = read_reply(got, chat)
                 finally:  # a bug in `parse` must not lose a reply that was paid for
-                    call = LlmCalled(
-                        name,
-                        sample,
-                        got.model,
-                        got.text,
-                        outcome,
-                        prompt,
-                        role,
-                        schema_seq,
-                        params,
-                        got.tool_calls,
-                        got.input_tokens,
-                        got.output_tokens,
+                    call = replace(
+                        got,
+                        request=name,
+                        sample=sample,
+                        outcome=outcome,
+                        prompt=prompt,
+                        role=chat.role,
+                        schema=schema_seq,
+                        params=params,
                     )
                     seq = self._ledger.write(call, actor, cited).seq
                 reply = Reply(seq, value, got.text, outcome, got.tool_calls)
@@ -97,20 +82,26 @@ class Calls:
                     raise UnusableReply(reply, attempt)
                 cited = (*cited, seq)
 
-        if not chat.share:
-            return until_usable()
-        # Sharers get one value, so they must read it one way.
-        reading = (key, chat.schema, getattr(chat.parse, "__code__", chat.parse), chat.partial)
-        return self._once(reading, until_usable)
+        async def shared() -> Reply[Any]:
+            """Sharers have one text, and each reads it in its own way."""
+            reply: Reply[Any] = await self._once((key, chat.partial), until_usable)
+            outcome, value, usable = read_reply(reply, chat)
+            if not usable:
+                raise UnusableReply(replace(reply, outcome=outcome), 1)
+            return replace(reply, value=value)
+
+        return shared() if chat.share else until_usable()
 
     async def embed(self, text: str, actor: str | None, causes: tuple[int, ...]) -> Embedding:
+        if self._ledger.seal:
+            await _never()
         if not text.strip():
             raise ValueError("run.embed needs some text, and this is blank.")
         key = digest_of(b"embed" + text.encode())
 
         async def embed_once() -> tuple[int, TextEmbedded]:
             answer = await self._scheduler.ask(TextToEmbed(key.hex(), 0, text))
-            event = msgspec.structs.replace(answer, request=key.hex(), sample=0, text=text)
+            event = replace(answer, request=key.hex(), sample=0, text=text)
             return self._ledger.write(event, actor, causes).seq, event
 
         seq, embedded = await self._once(key, embed_once)
@@ -124,6 +115,9 @@ class Calls:
         causes: tuple[int, ...],
         share: bool,
     ) -> Result[Any]:
+        if self._ledger.seal:
+            await _never()
+        arguments = deepcopy(arguments)  # it runs later, on another thread
         name = getattr(function, "__qualname__", f"{type(function).__name__}.__call__")
         logged = encode(plain(arguments))
         key = digest_of(b"effect" + name.encode() + logged)
@@ -143,7 +137,7 @@ class Calls:
                 self._prompts.note_image(answer.value, seq)
             return Result(seq, value)
 
-        result: Result[Any] = await (self._once(key, run_once) if share else run_once())
+        result: Result[Any] = await (self._once((key, function), run_once) if share else run_once())
         return result
 
     def _next_sample(self, key: bytes) -> int:
@@ -157,11 +151,20 @@ class Calls:
         return self._shared[key]
 
 
+def _never() -> Promise[Any]:
+    """Where a stopped run's branch waits, even one that catches every error and tries again."""
+    return Promise()
+
+
 def _checked(params: dict[str, Any]) -> dict[str, Any]:
-    for name in params.keys() & _NOT_PARAMS.keys():
-        raise TypeError(f"run.chat takes no {name}=. {_NOT_PARAMS[name]}")
-    copy: dict[str, Any] = plain(params)
-    return copy
+    """A copy to log. A parameter that is None counts as not given."""
+    given: dict[str, Any] = plain({k: v for k, v in params.items() if v is not None})
+    for name, value in (given | given.get("extra_body", {})).items():
+        if name in _NOT_PARAMS:
+            raise TypeError(f"run.chat takes no {name}=. {_NOT_PARAMS[name]}")
+        if name in OUTPUT_CAPS and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} is {value!r}. Give a whole number from 1, or leave it out.")
+    return given
 
 
 def _return_type(function: Callable[..., Any]) -> Any:

@@ -7,21 +7,22 @@ import asyncio
 import random
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from inspect import isawaitable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from simledger.engine.access import Access, Meter
 from simledger.engine.budget import Budget
 from simledger.engine.journal import Entry, Journal
+from simledger.engine.models.endpoint import error_in_words
 from simledger.engine.models.failures import PassingFailure, warn
 from simledger.engine.models.roster import Roster
 from simledger.engine.questions import EffectToRun, Question
 from simledger.events.core import Answer, EffectRan
-from simledger.events.encoding import clean_text, encode, plain
+from simledger.events.encoding import encode, plain
 from simledger.events.errors import Stopped
 
 if TYPE_CHECKING:
@@ -45,7 +46,6 @@ class Courier:
         self._failure: Exception = Stopped("It was stopped.")
         self._sync_due = False
         self._server: Server | None = None
-        self._tools = ThreadPoolExecutor(access.concurrency)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -61,7 +61,6 @@ class Courier:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
-            self._tools.shutdown(wait=False)
 
     async def _deliver(self, question: Question, roster: Roster) -> Answer:
         async with self._slots:
@@ -80,14 +79,14 @@ class Courier:
     async def _run_effect(self, effect: EffectToRun) -> Answer:
         value = error = None
         try:
-            result = await self._loop.run_in_executor(
-                self._tools, effect.function, *effect.arguments
-            )
-            value = msgspec.json.decode(
-                encode(plain(await result if isawaitable(result) else result))
-            )
-        except (Exception, SystemExit) as failure:
-            error = clean_text(f"{type(failure).__name__}: {failure}")
+            result = await asyncio.wrap_future(_on_its_own_thread(effect))
+            if isawaitable(result):
+                result = await result
+            value = msgspec.json.decode(encode(plain(result)))
+        except ImportError as missing:  # a fact about this machine, not an answer to log
+            raise Stopped(f"{effect.name} cannot run: {missing}. Install it.") from None
+        except Exception as failure:
+            error = error_in_words(failure, self._access)
         answer = EffectRan(effect.key, effect.sample, effect.name, value=value, error=error)
         self._note(Entry.holding(answer, "arrived"))
         return answer
@@ -102,10 +101,10 @@ class Courier:
             try:
                 answer, receipt = await server.ask(question, model)
             except Exception as failure:
-                maybe_billed = isinstance(failure, PassingFailure) and failure.maybe_billed
-                self._note(
-                    Entry(question.key, question.sample, "failed", ceiling_usd * maybe_billed)
-                )
+                if isinstance(failure, PassingFailure) and failure.maybe_billed:
+                    self._note(Entry(question.key, question.sample, "broke off", ceiling_usd))
+                else:
+                    self._note(Entry(question.key, question.sample, "failed"))
                 if not isinstance(failure, PassingFailure):
                     raise
                 await self._back_off(failure, attempt)
@@ -186,3 +185,20 @@ class Courier:
             await asyncio.gather(*late, return_exceptions=True)
         if self._server:
             await self._server.close()
+
+
+def _on_its_own_thread(effect: EffectToRun) -> Future[Any]:
+    """A pool's threads are joined at exit, so a slow tool there would outlast Ctrl-C."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            future.set_result(effect.function(*effect.arguments))
+        except (SystemExit, StopIteration) as error:  # an event loop cannot pass these on
+            future.set_exception(RuntimeError(repr(error)))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future

@@ -27,7 +27,8 @@ class Job:
 
     started: RunStarted
     files: tuple[InputRead, ...]
-    main: Callable[[Run], Awaitable[Any]]
+    function: Callable[..., Awaitable[Any]]
+    arguments: tuple[Any, ...]  # what the function takes after the run
 
     def open(self, ledger: Ledger) -> None:
         for event in (self.started, *self.files):
@@ -52,7 +53,8 @@ def execute(job: Job, tape: Tape, outside: Outside | None = None) -> Exception |
         return answer
 
     async def main() -> RunFinished:
-        results = plain(await job.main(Run(job.started, ledger, scheduler)))
+        run = Run(job.started, ledger, scheduler)
+        results = plain(await job.function(run, *job.arguments))
         if not isinstance(results, Mapping):
             results = {} if results is None else {"result": results}
         return RunFinished(msgspec.json.decode(encode(results)))
@@ -63,6 +65,8 @@ def execute(job: Job, tape: Tape, outside: Outside | None = None) -> Exception |
         with _sealing_on_interrupt(ledger):
             job.open(ledger)
             task = scheduler.drive(main())
+            if ledger.seal:
+                raise Sealed
             error = task.error
             ledger.write(RunFailed(type(error).__name__) if error else task.value)
             return error

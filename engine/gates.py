@@ -95,6 +95,8 @@ class Gate:
             raise ValueError(f"The {self.rule} gate needs {needed} or more pairs for each edit.")
         if any(pair.data.edit != proposal.edit for pair in candidate.pairs):
             raise ValueError(f"The edit {proposal.edit} was given another edit's pairs.")
+        if len({pair.seq for pair in candidate.pairs}) < len(differences):
+            raise ValueError(f"The edit {proposal.edit} was given one pair more than once.")
         gain, error = _mean_and_error(differences)
         threshold = p_value = None
         if gain is not None and proposal.problem is None and self.rule != "none":
@@ -107,7 +109,11 @@ class Gate:
                 p_value = 0.0 if gain > self.margin else 1.0
         passes = gain is not None and threshold is not None and gain > 0 and gain >= threshold
         return GateDecided(
-            *(proposal.edit, self.rule, self.margin, self.alpha, self.novelty_weight),
+            edit=proposal.edit,
+            rule=self.rule,
+            margin=self.margin,
+            alpha=self.alpha,
+            novelty_weight=self.novelty_weight,
             proposal=candidate.proposal.seq,
             pairs=tuple(pair.seq for pair in candidate.pairs),
             embedding=candidate.embedding.seq if candidate.embedding else None,

@@ -19,7 +19,8 @@ JOURNAL = "journal.jsonl"
 RECEIPTS = "receipts.jsonl"
 CHARGED = "charged.json"
 
-Step = Literal["sent", "failed", "arrived", "inherited"]
+# A call that "failed" was refused. One that "broke off" may have been billed.
+Step = Literal["sent", "failed", "broke off", "arrived", "inherited"]
 
 
 class Receipt(msgspec.Struct, omit_defaults=True):
@@ -99,8 +100,10 @@ class Journal:
         budget.restore(self.entries())
         return budget.calls, float(budget.usd)
 
-    def retire(self) -> None:
+    def retire(self, *, failed: bool) -> None:
         """Once the log has every reply, keep only the bills."""
+        if failed and any(entry.step == "inherited" for entry in self.entries()):
+            return  # a fork of this fork will need those that it never reached
         if any(entry.step == "sent" for entry in self.entries()):
             receipts = (encode(entry.receipt) + b"\n" for entry in self.entries() if entry.receipt)
             write_whole(self._path.with_name(RECEIPTS), receipts)

@@ -27,6 +27,7 @@ class Outside:
         self._access = access
         self._budget = Budget(access.max_calls, access.budget)
         self._kept: dict[tuple[str, int], Entry] = {}
+        # One for each question sent. None: a function in this process answers it at its turn.
         self._pending: deque[Answer | Future[Answer] | None] = deque()
         self._courier: Courier | None = None
         self._next_tick = 0.0

@@ -1,9 +1,10 @@
 """A scenario as the engine sees it: a named, versioned function with its settings."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from inspect import signature
+from inspect import getclosurevars, signature
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -11,7 +12,6 @@ import msgspec
 from simledger.engine import settings
 from simledger.engine.execute import Job
 from simledger.engine.models.roster import DEFAULT_ROLE, ModelFunction
-from simledger.engine.run import Run
 from simledger.events.core import InputRead, RunStarted
 from simledger.events.errors import BadInput, unknown
 
@@ -25,7 +25,7 @@ class Program:
     name: str
     version: int = 1
     rules: ModelFunction | None = None
-    roles: tuple[str, ...] = ()
+    roles: Sequence[str] = ()
     rules_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -35,11 +35,15 @@ class Program:
 
         if not self._takes_config:
             return create_model("Config")
-        kind = list(signature(self.function, eval_str=True).parameters.values())[1].annotation
+        kind = list(signature(self.function).parameters.values())[1].annotation
+        if isinstance(kind, str):  # under `from __future__ import annotations`
+            scope = getclosurevars(self.function).nonlocals
+            with suppress(NameError):
+                kind = eval(kind, self.function.__globals__, scope)
         if not isinstance(kind, type) or not issubclass(kind, BaseModel):
             raise BadInput(
                 f"Write it as `async def {self.name}(run: Run, config: Config)`, "
-                "where Config is a subclass of pydantic.BaseModel."
+                "where Config is a subclass of pydantic.BaseModel, defined at the top of its file."
             )
         return kind
 
@@ -60,7 +64,4 @@ class Program:
             started, scenario=self.name, version=self.version, config=logged
         )
 
-        def main(run: Run) -> Awaitable[Any]:
-            return self.function(run, config) if self._takes_config else self.function(run)
-
-        return Job(started, read, main)
+        return Job(started, read, self.function, (config,) if self._takes_config else ())

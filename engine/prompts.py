@@ -40,7 +40,8 @@ class Prompts:
 
     def add(self, prompt: Prompt) -> tuple[list[dict[str, Any]], int, bytes]:
         """Log what is new. Gives a copy of the messages, the last one's seq and their identity."""
-        messages, digests, seq = [], [], None
+        seq: int | None = None
+        messages, digests = [], []
         for given in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
             message = _copy_of(given)
             digest = digest_of(encode_sorted(message))

@@ -13,6 +13,8 @@ from simledger.engine.streams import Stream, derive_seed
 from simledger.events.core import Answer, EffectRan, LlmCalled, TextEmbedded
 from simledger.events.log import text_of
 
+OUTPUT_CAPS = ("max_completion_tokens", "max_tokens")
+
 
 class Question(msgspec.Struct, frozen=True):
     answer_type: ClassVar[type[Answer]]

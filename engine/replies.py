@@ -13,9 +13,24 @@ from simledger.events.core import LlmCalled, Outcome
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from simledger.engine.prompts import Prompt
+
 T = TypeVar("T")
 
 _FENCED = re.compile(r"```(?:[\w-]*\n)?(.*?)```", re.DOTALL)
+
+
+class Chat(msgspec.Struct, frozen=True):
+    """The arguments of `Run.chat`."""
+
+    prompt: "Prompt"
+    role: str
+    schema: "type[BaseModel] | None"
+    parse: Callable[[Any], Any] | None
+    params: dict[str, Any]
+    attempts: int
+    partial: bool
+    share: bool
 
 
 class Result(msgspec.Struct, Generic[T], frozen=True):
@@ -63,24 +78,21 @@ class EffectFailed(Exception):
         self.seq = seq
 
 
-def read_reply(
-    answer: LlmCalled,
-    schema: "type[BaseModel] | None",
-    parse: Callable[[str], Any] | None,
-    partial: bool,
-) -> tuple[Outcome, Any, bool]:
+def read_reply(answer: LlmCalled | Reply[Any], chat: Chat) -> tuple[Outcome, Any, bool]:
     """The outcome to log, the value, and whether the scenario can use it."""
     cut = answer.outcome == "truncated"
-    if answer.outcome in ("refused", "rejected") or (cut and not partial):
+    if answer.outcome in ("refused", "rejected") or (cut and not chat.partial):
         return answer.outcome, None, False
-    if answer.tool_calls:
+    if answer.tool_calls and "tools" in chat.params:
         return "truncated" if cut else "ok", None, True
     try:
-        value: Any = _read_json(answer.text, schema) if schema else after_thinking(answer.text)
+        value: Any = (
+            _read_json(answer.text, chat.schema) if chat.schema else after_thinking(answer.text)
+        )
         if value == "":
             raise ValueError
-        if parse:
-            value = parse(value)
+        if chat.parse:
+            value = _finite(chat.parse(value))
     except ValueError:
         fault: Outcome = "invalid" if after_thinking(answer.text) else "empty"
         return "truncated" if cut else fault, None, False

@@ -53,9 +53,10 @@ def normal_form(model: "type[BaseModel]") -> dict[str, Any]:
         for keyword in ("items", "additionalProperties"):
             if keyword in node:
                 form[keyword] = normal(node[keyword], within)
-        for keyword, spelling in ("prefixItems",) * 2, ("anyOf",) * 2, ("oneOf", "anyOf"):
+        for keyword in ("prefixItems", "anyOf", "oneOf"):
             if keyword in node:
-                form[spelling] = [normal(option, within) for option in node[keyword]]
+                options = [normal(option, within) for option in node[keyword]]
+                form["anyOf" if keyword == "oneOf" else keyword] = options
         return form
 
     schema: dict[str, Any] = normal(root, ())

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
 
-from simledger.engine.calls import Calls, Chat
+from simledger.engine.calls import Calls
 from simledger.engine.ledger import Ledger
 from simledger.engine.prompts import Prompt
-from simledger.engine.replies import Embedding, Reply, Result
+from simledger.engine.replies import Chat, Embedding, Reply, Result
 from simledger.engine.scheduler import Scheduler
 from simledger.engine.streams import Stream, derive_seed
 from simledger.events.core import RunStarted

@@ -84,7 +84,7 @@ class Scheduler:
         while True:
             while self._ready:
                 self._step(self._ready.popleft())
-            if task.done:
+            if task.done or not self._asked:  # a sealed run's branches wait for nothing
                 return task
             question, promise = self._asked.popleft()
             promise.value = self._collect(question, self._unsent)
@@ -103,6 +103,8 @@ class Scheduler:
                 awaited = task.coroutine.throw(RuntimeError(FOREIGN_AWAIT))
         except StopIteration as end:
             task.value = end.value
+        except SystemExit:
+            task.error = RuntimeError("A scenario cannot exit the process. Return, or raise.")
         except Exception as error:
             if isinstance(error, RuntimeError) and "event loop" in str(error):
                 error.args = (FOREIGN_AWAIT,)  # asyncio failed before it could yield to us
@@ -120,4 +122,6 @@ class Scheduler:
 
 
 async def _wait(awaitable: Awaitable[T]) -> T:
+    if not isinstance(awaitable, Awaitable):
+        raise TypeError("run.gather takes each branch as an argument: run.gather(*branches).")
     return await awaitable

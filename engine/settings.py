@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
@@ -42,7 +43,7 @@ def settle(
 
     A fork's `inherited` settings and `files` come from a log, which may name no file to read.
     """
-    settings = merged(inherited or {}, given)
+    settings = _laid_over(model, inherited or {}, given)
     _refuse_unknown(model, settings, "")
     typed = "\n".join(map(str, _leaves(given)))
 
@@ -56,6 +57,29 @@ def settle(
             "not be replayed. Move the conversion out of its validators."
         )
     return logged, read
+
+
+def _laid_over(
+    model: "type[BaseModel]", inherited: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Setting part of a nested setting keeps the rest. A plain dict given whole is replaced."""
+    settings = dict(inherited)
+    for key, value in given.items():
+        name, dot, _ = key.partition(".")
+        if (field := model.model_fields.get(name)) is None:
+            settings[name] = value
+            continue
+        if field.exclude:
+            raise BadInput(f"{name} is excluded from the log, so a run cannot depend on it.")
+        if value == "null" and type(None) in get_args(field.annotation):
+            value = None
+        default = field.get_default(call_default_factory=True, validated_data={})
+        has_fields = is_dataclass(default) or hasattr(default, "model_dump")
+        if dot or (has_fields and isinstance(value, Mapping)):
+            below = plain(default) if has_fields or isinstance(default, Mapping) else {}
+            value = merged({name: settings.get(name, below)}, {key: value})[name]
+        settings[name] = value
+    return settings
 
 
 def from_log(
@@ -98,7 +122,14 @@ def _validate(
     }
     while True:
         try:
-            return model.model_validate(given, strict=False, context=context, by_name=True)
+            extra = model.model_config.get("extra")
+            return model.model_validate(
+                given,
+                strict=False,
+                extra="allow" if extra == "allow" else "forbid",
+                context=context,
+                by_name=True,
+            )
         except ValidationError as error:
             problems = error.errors(include_url=False)
         # The command line gives only strings. One that does not fit may be JSON: a list, or null.
@@ -123,6 +154,8 @@ def _in_words(problem: Mapping[str, Any]) -> str:
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "missing":
         return f"The setting {name} has no default. Give it with --set {name}=VALUE."
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f"There is no setting {name!r}. Check its spelling."
     if problem["type"] == "value_error":
         return f"{name}: {message}." if name else f"{message}."
     return f"{name} cannot be {problem['input']!r:.80}. {message}."

@@ -42,7 +42,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if depth >= MAX_NESTING - 2:  # the line and its data are two levels more
         raise ValueError(f"the value is nested past the limit of {MAX_NESTING} levels")
     if isinstance(value, dict):
-        return {plain(key): plain(item, depth + 1) for key, item in value.items()}
+        return {_plain_key(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):
@@ -52,6 +52,12 @@ def plain(value: Any, depth: int = 0) -> Any:
         except TypeError:
             return sorted(items, key=encode)
     return plain(_unwrap(value), depth)
+
+
+def _plain_key(key: Any) -> Any:
+    """JSON's keys are text, so one such as a tuple is spelt as JSON."""
+    spelt = plain(key)
+    return spelt if type(spelt) in (str, int) else encode(spelt).decode()
 
 
 def _unwrap(value: Any) -> Any:

@@ -13,7 +13,7 @@ def on(kind: type[Event]) -> Callable[[Handler], Handler]:
     """Mark a projection's method as the one that folds in events of this type."""
 
     def mark(handler: Handler) -> Handler:
-        handler.__dict__["folds"] = kind
+        handler.__dict__.setdefault("folds", []).append(kind)
         return handler
 
     return mark
@@ -31,10 +31,19 @@ class Projection:
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         cls.name = name or cls.__name__.lower()
-        cls.handlers = dict(cls.handlers)
-        for method, member in vars(cls).items():
-            if kind := getattr(member, "folds", None):
-                cls.handlers[kind.tag] = (kind, method)
+        own = [
+            (kind, method)
+            for method, member in vars(cls).items()
+            for kind in getattr(member, "folds", ())
+        ]
+        by_tag = {kind.tag: (kind, method) for kind, method in own}
+        if len(by_tag) < len(own):
+            raise TypeError(f"{cls.__name__} has two methods for one event type. Join them.")
+        if not all(isinstance(shape, str | list | dict) for shape in cls.columns.values()):
+            raise TypeError(
+                f'{cls.__name__}.columns takes "int", "float", "str", "bool" or "json".'
+            )
+        cls.handlers = cls.handlers | by_tag
 
     def apply(self, record: Record[Any]) -> None:
         getattr(self, self.handlers[record.type][1])(record)

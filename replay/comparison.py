@@ -48,10 +48,10 @@ class WhatIf(msgspec.Struct, frozen=True):
     ) -> "WhatIf":
         made, meter = decision.data, fork.meter or Meter()
         instead = fork.get(decision.seq, DecisionMade).data.verdict
-        reversal = (
-            f"the verdict on the {made.kind} of {made.subject} (event {decision.seq}) "
-            f"had been {instead}, not {made.verdict}."
-        )
+        what = f"the {made.kind} of {made.subject} (event {decision.seq})"
+        reversal = f"{what} had been {instead}, not {made.verdict}."
+        if isinstance(instead, bool):
+            reversal = f"{what} had {'' if instead else 'not '}gone ahead."
         return cls(reversal, meter.reused, meter.calls - meter.reused, comparison)
 
 

@@ -28,6 +28,7 @@ class Hearing:
     workings: list[Record[GateDecided]] = field(default_factory=list)
     decisions: dict[int, Record[DecisionMade]] = field(default_factory=dict)
     adoptions: dict[int, Record[EditAdopted]] = field(default_factory=dict)
+    overruled: list[Record[EditAdopted]] = field(default_factory=list)  # with no verdict behind
 
     def working_for(self, seq: int) -> Record[GateDecided] | None:
         """The working of the edit that this proposal, pair, decision or adoption belongs to."""
@@ -44,30 +45,33 @@ class Hearing:
         return len(self.decisions) == len(self.workings) and all(carried_out)
 
 
-def hearings(log: Log) -> Iterator[Hearing]:
+def hearings(log: Log) -> list[Hearing]:
     """Every gate's sitting, but for one that a stopped run had not finished logging."""
-    if not log.seqs(GateDecided.tag):
-        return
-    hearing = Hearing()
-    records: Iterator[Record[Any]] = log.events(GateDecided, DecisionMade, EditAdopted)
-    for record in records:
-        if record.type == GateDecided.tag:
-            if hearing.workings and (
-                hearing.decisions or hearing.workings[0].causes != record.causes
-            ):
-                yield hearing
-                hearing = Hearing()
-            hearing.workings.append(record)
-        elif record.type == DecisionMade.tag:
-            for working in hearing.workings:
-                if working.seq in record.causes and record.data.subject == working.data.edit:
-                    hearing.decisions.setdefault(working.seq, record)
-        else:
-            for seq, decision in hearing.decisions.items():
-                if decision.seq in record.causes:
-                    hearing.adoptions[seq] = record
-    if log.ending or hearing.is_complete:
-        yield hearing
+    found: list[Hearing] = []
+    latest: dict[str, tuple[Hearing, int]] = {}  # by edit: where it was last weighed
+    records: Iterator[Record[Any]] = log.events(
+        GateDecided, DecisionMade, EditAdopted, EditProposed
+    )
+    for record in records if log.seqs(GateDecided.tag) else ():
+        data = record.data
+        if isinstance(data, GateDecided):
+            if not found or found[-1].decisions or found[-1].workings[0].causes != record.causes:
+                found.append(Hearing())
+            found[-1].workings.append(record)
+            latest[data.edit] = (found[-1], record.seq)
+        elif isinstance(data, EditProposed):
+            latest.pop(data.edit, None)
+        elif isinstance(data, DecisionMade) and data.subject in latest:
+            hearing, working = latest[data.subject]
+            if working in record.causes:
+                hearing.decisions.setdefault(working, record)
+        elif isinstance(data, EditAdopted) and data.edit in latest:
+            hearing, working = latest[data.edit]
+            if (decision := hearing.decisions.get(working)) and decision.seq in record.causes:
+                hearing.adoptions[working] = record
+            else:
+                hearing.overruled.append(record)
+    return found[:-1] if found and not log.ending and not found[-1].is_complete else found
 
 
 def hearing_of(log: Log, seq: int) -> tuple[Hearing, Record[GateDecided]] | None:
@@ -82,6 +86,8 @@ def audit(log: Log, hearing: Hearing) -> Iterator[str]:
         p.seq for p in log.causes(first, EditProposed)
     }:
         yield f"event {first.seq}: the gate cites other proposals than those that it weighed"
+    for adoption in hearing.overruled:
+        yield f"event {adoption.seq}: {adoption.data.edit} is adopted on no verdict of its gate"
     try:
         gate = Gate(first.data.rule, first.data.margin, first.data.alpha, first.data.novelty_weight)
         reworked = gate.weigh(candidates)

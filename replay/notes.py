@@ -8,9 +8,13 @@ from pathlib import Path
 
 import msgspec
 
+from simledger.engine.execute import Job
 from simledger.engine.journal import write_whole
+from simledger.engine.models.roster import Roster
+from simledger.replay.fingerprints import fingerprint
 
 NOTES = "run.json"
+SCENARIO = "(scenario)"
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -24,6 +28,7 @@ class Notes(msgspec.Struct, frozen=True):
     created: str = ""
     python: str = ""
     source: Source | None = None
+    code: dict[str, str] = {}  # fingerprints of the scenario, and of each role's function
     endpoint: str | None = None
     max_calls: int | None = None
     budget: float | None = None
@@ -37,3 +42,8 @@ class Notes(msgspec.Struct, frozen=True):
 
     def write(self, folder: Path) -> None:
         write_whole(folder / NOTES, [msgspec.json.format(msgspec.json.encode(self)), b"\n"])
+
+
+def code_of(job: Job, roster: Roster) -> dict[str, str]:
+    functions = {SCENARIO: job.function, **roster.functions}
+    return {name: fingerprint(function) for name, function in functions.items()}

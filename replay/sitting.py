@@ -13,16 +13,17 @@ from typing import BinaryIO
 from simledger.engine.access import Access
 from simledger.engine.execute import Job, execute
 from simledger.engine.journal import Journal
+from simledger.engine.models.endpoint import error_in_words, without_keys
 from simledger.engine.models.roster import Roster
 from simledger.engine.outside import Outside
 from simledger.engine.tape import Mismatch, Tape
 from simledger.events.errors import BadInput, ScenarioFailed, SimledgerError, Stopped
+from simledger.replay.fingerprints import is_library
 from simledger.replay.notes import Notes
 from simledger.replay.recording import Recording
 from simledger.replay.rerun import diverged
 
 ERROR = "error.txt"
-_PACKAGE_MODULES = tuple(f"simledger.{layer}" for layer in ("engine", "events", "projections"))
 
 
 class Sitting:
@@ -31,6 +32,7 @@ class Sitting:
     def __init__(self, run: Recording, folder: Path, roster: Roster, access: Access) -> None:
         self._run = run
         self._folder = folder
+        self._access = access
         self._journal = Journal(folder)
         self._outside = Outside(roster, self._journal, access)
         self._end: BinaryIO | None = None
@@ -43,7 +45,7 @@ class Sitting:
         try:
             tape = Tape(self._run.path, len(self._run), open_end=self._open)
             error = self._write(job, tape)
-            self._journal.retire()
+            self._journal.retire(failed=error is not None)
         except Mismatch as mismatch:
             raise diverged(self._run, mismatch) from None
         except KeyboardInterrupt:
@@ -51,7 +53,8 @@ class Sitting:
         except OSError as failure:
             raise self._stopped(f"It cannot be written: {failure.strerror}. Make room.") from None
         except Stopped as stop:
-            raise self._stopped(str(stop), type(stop)) from stop.__cause__
+            bug = f"{self._account_of(stop.__cause__)} Mend it first." if stop.__cause__ else ""
+            raise self._stopped(f"{stop}{bug}", type(stop)) from stop.__cause__
         if error:
             raise self._failed(error) from error
         ended = self._run.reread()
@@ -92,26 +95,26 @@ class Sitting:
     def _failed(self, error: Exception) -> SimledgerError:
         if isinstance(error, BadInput):  # the scenario's own verdict on a setting or a model
             return BadInput(str(error))
-        with suppress(OSError):
-            report = "".join(traceback.format_exception(error))
-            (self._folder / ERROR).write_text(report, "utf-8", "backslashreplace")
-        what = f"{type(error).__name__}: {error}"
-        name = self._run.name
         return ScenarioFailed(
-            f"{name} failed{_place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}. "
-            f"Mend the cause, then keep the paid replies with `simledger fork {shlex.quote(name)} "
-            "--name NEW`, adding --scenario FILE or --set K=V."
+            f"{self._run.name} failed{self._account_of(error)} Mend the cause, then keep the paid "
+            f"replies with `simledger fork {shlex.quote(self._run.name)} --name NEW`, adding "
+            "--scenario FILE or --set K=V."
         )
 
+    def _account_of(self, error: BaseException) -> str:
+        """Keep the traceback of an error in the user's code, and say where and what it was."""
+        report = without_keys("".join(traceback.format_exception(error)), self._access)
+        with suppress(OSError):
+            (self._folder / ERROR).write_text(report, "utf-8", "backslashreplace")
+        what = error_in_words(error, self._access)
+        return f"{_place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}."
 
-def _place_of(error: Exception) -> str:
+
+def _place_of(error: BaseException) -> str:
     """The innermost line of the scenario's own code."""
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
-        file = Path(frame.f_code.co_filename)
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(_PACKAGE_MODULES) and not (
-            place and "site-packages" in file.parts
-        ):
-            place = f" in {file.name}, line {line}"
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("simledger.scenarios") or not is_library(module):
+            place = f" in {Path(frame.f_code.co_filename).name}, line {line}"
     return place

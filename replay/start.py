@@ -34,7 +34,7 @@ from simledger.engine.tape import Tape
 from simledger.events.core import FORMAT, RunStarted
 from simledger.events.encoding import encode
 from simledger.events.errors import BadInput, Stopped
-from simledger.replay.notes import Notes, Source
+from simledger.replay.notes import Notes, Source, code_of
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.rerun import job_of
 from simledger.replay.sitting import Sitting
@@ -60,7 +60,7 @@ def plan(
         check_minilm()
     roster = Roster(models, embedder, program.rules, access, partial(Endpoint.of, access))
     defaults = program.rules_defaults if set(names) == {RULES} else {}
-    logged, files = settings.settle(program.config_type, settings.merged(defaults, config))
+    logged, files = settings.settle(program.config_type, {**defaults, **config})
     started = RunStarted(
         FORMAT, program.name, program.version, seed, logged, roster.names, roster.embedder_name
     )
@@ -78,7 +78,12 @@ def start(
 ) -> Recording:
     def fill(folder: Path) -> None:
         created = datetime.now(UTC).isoformat(timespec="seconds")
-        stamped = msgspec.structs.replace(notes, created=created, python=platform.python_version())
+        stamped = msgspec.structs.replace(
+            notes,
+            created=created,
+            python=platform.python_version(),
+            code=notes.code | code_of(job, roster),
+        )
         _with_limits(stamped, access).write(folder)
         if job.started.parent:
             with (folder / JOURNAL).open("wb") as journal:
@@ -155,7 +160,9 @@ def endpoint_for(run: Recording, access: Access, switch: bool) -> Endpoint:
 
 def _already_ended(run: Recording, folder: Path) -> Recording:
     try:
-        Journal(folder).retire()  # in case the last sitting died just before it
+        Journal(folder).retire(
+            failed=run.ending == "failed"
+        )  # in case the last sitting died just before it
     except OSError as error:
         raise Stopped(f"{run.name} cannot be written: {error.strerror}. Make room.") from None
     if run.ending == "failed":

@@ -106,9 +106,15 @@ def is_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _MAX_NAME_BYTES
 
 
-def check_output(out: Path, *runs: Recording) -> None:
-    """Refuse a place for output that does not exist, or that would destroy a log."""
+def check_output(out: Path, *runs: Recording, replaces: tuple[str, ...] = ()) -> None:
+    """Refuse a place for output that does not exist, or that would destroy a log or code.
+
+    With `replaces`, a file that is there must have one of those suffixes.
+    """
     if out.is_dir() or not out.parent.is_dir():
         raise BadInput(f"{out} cannot be written. Give a file's name in a folder that exists.")
     if out.exists() and (out.name == EVENTS or any(out.samefile(run.path) for run in runs)):
         raise BadInput(f"{out} is a run's log, and is never overwritten. Choose another file.")
+    is_foreign = out.suffix not in replaces if replaces else out.suffix in (".py", ".zst")
+    if is_foreign and out.is_file() and out.stat().st_size:
+        raise BadInput(f"{out} exists, and is another kind of file. Choose a new name.")

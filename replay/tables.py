@@ -4,19 +4,40 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from msgspec.structs import astuple
+
+from simledger.events.errors import BadInput
 from simledger.projections import BUILT_IN
 from simledger.projections.database import Database, Table
 from simledger.projections.projection import Projection, folding
 from simledger.replay.recording import Recording
 
 _RUNS = {
-    **{"run": "str", "scenario": "str", "version": "int", "seed": "int", "status": "str"},
-    **{"model": "str", "embedder": "str", "events": "int", "calls": "int", "cost": "float"},
-    **{"head": "str", "parent": "str", "config": "json", "results": "json"},
+    "run": "str",
+    "scenario": "str",
+    "version": "int",
+    "seed": "int",
+    "status": "str",
+    "model": "str",
+    "embedder": "str",
+    "events": "int",
+    "calls": "int",
+    "cost": "float",
+    "head": "str",
+    "parent": "str",
+    "config": "json",
+    "results": "json",
 }
 _RECEIPTS = {
-    **{"run": "str", "request": "str", "sample": "int", "cost": "float", "latency_s": "float"},
-    **{"attempts": "int", "cached_tokens": "int", "adaptations": ["str"]},
+    "run": "str",
+    "request": "str",
+    "sample": "int",
+    "cost": "float",
+    "latency_s": "float",
+    "attempts": "int",
+    "provider_id": "str",
+    "cached_tokens": "int",
+    "adaptations": ["str"],
 }
 
 
@@ -45,15 +66,7 @@ def database_of(
 def _receipts(runs: Sequence[Recording]) -> Iterator[tuple[Any, ...]]:
     for run in runs:
         for paid in run.receipts():
-            call = (run.name, paid.request, paid.sample)
-            yield (
-                *call,
-                paid.usd,
-                paid.latency_s,
-                paid.attempts,
-                paid.cached_tokens,
-                paid.adaptations,
-            )
+            yield run.name, *astuple(paid)
 
 
 def _history(
@@ -63,5 +76,9 @@ def _history(
         projection = kind()
         for record in folding(projection, run):
             for row in projection.history(record):
+                if len(row) != len(kind.columns):
+                    raise BadInput(
+                        f"{kind.__name__}.history gave {row!r}. Give one value a column."
+                    )
                 values = dict(zip(kind.columns, row, strict=True))
                 yield run.name, record.seq, *map(values.get, columns)

@@ -5,7 +5,7 @@ from typing import Any
 
 from simledger.events.core import LlmCalled
 from simledger.events.encoding import encode
-from simledger.events.errors import unknown
+from simledger.events.errors import BadInput, unknown
 from simledger.events.event import Event, Record
 from simledger.events.log import text_of
 from simledger.events.shared import (
@@ -31,11 +31,16 @@ def seq_of(run: Recording, subject: int | str) -> int:
     """A number is a seq. Anything else is the id of an edit or an agent."""
     if isinstance(subject, int) or subject.removeprefix("-").isdecimal():
         return next(run.read([int(subject)])).seq
-    ids = {record.data.edit: record.seq for record in run.events(EditProposed)}
-    ids |= {record.data.agent: record.seq for record in run.events(AgentBorn)}
-    if subject not in ids:
-        raise unknown("edit or agent", subject, ids)
-    return ids[subject]
+    ids = [(record.data.edit, record.seq) for record in run.events(EditProposed)]
+    ids += [(record.data.agent, record.seq) for record in run.events(AgentBorn)]
+    seqs = [seq for name, seq in ids if name == subject]
+    if not seqs:
+        raise unknown("edit or agent", subject, {name for name, _ in ids})
+    if len(seqs) > 1:
+        raise BadInput(
+            f"Events {', '.join(map(str, seqs[:20]))} are all {subject!r}. Give one seq."
+        )
+    return seqs[0]
 
 
 def explain(run: Recording, seq: int, explainers: Mapping[type[Event], Explainer]) -> Explanation:

@@ -22,7 +22,7 @@ def explain_edit(run: Recording, hearing: Hearing, working: Record[GateDecided])
     proposal = run.get(working.data.proposal, EditProposed)
     sections = [proposal_section(run, proposal)]
     if working.data.pairs:
-        sections.append(_trials(run, working.data))
+        sections.append(_trials(run, working.data, working.seq))
     if proposal.data.problem is None:
         sections.append(_test(working))
     if len(hearing.workings) > 1:
@@ -86,7 +86,7 @@ def _reason(hearing: Hearing, working: GateDecided, proposal: EditProposed, won:
     return f"{passed}, but Holm's method had stopped at a rival with a smaller p that failed"
 
 
-def _trials(run: Recording, working: GateDecided) -> Section:
+def _trials(run: Recording, working: GateDecided, decided_at: int) -> Section:
     pairs = [run.get(seq, PairEvaluated) for seq in working.pairs]
     is_paired = all(pair.data.candidate_met == pair.data.incumbent_met for pair in pairs)
     rows: list[dict[str, object]] = []
@@ -97,7 +97,11 @@ def _trials(run: Recording, working: GateDecided) -> Section:
             met = {"both met": trial.candidate_met} if trial.candidate_met else {}
         payoffs = {"candidate": trial.candidate, "incumbent": trial.incumbent}
         rows.append({"seq": pair.seq, **met, **payoffs, "gain": trial.candidate - trial.incumbent})
-    return Section("Trials", "The edit's payoff against the incumbent's.", rows=rows)
+    text = "The edit's payoff against the incumbent's."
+    logged = run.events(PairEvaluated, start=working.proposal, at=decided_at)
+    if unweighed := sum(p.data.edit == working.edit and p.seq not in working.pairs for p in logged):
+        text += f" {unweighed} more of its trials were logged, and not given to the gate."
+    return Section("Trials", text, rows=rows)
 
 
 def _test(working: Record[GateDecided]) -> Section:

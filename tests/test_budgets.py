@@ -100,3 +100,11 @@ def test_a_model_function_is_unpriced_not_free(auction_file):
     with pytest.raises(simledger.BadInput, match="max_calls"):
         simledger.record("auction.py", model=lambda request: "paid for somewhere", budget=5)
     assert simledger.record("auction.py", model=lambda request: '{"amount": 1}').cost is None
+
+
+def test_a_call_that_broke_off_counts_as_a_call(serve, monkeypatch):
+    monkeypatch.setattr("simledger.engine.courier.FIRST_BACKOFF_S", 0.001)
+    server = serve(lambda request: DROP)
+    with pytest.raises(simledger.OverBudget):
+        simledger.record(wide(), model="m", max_calls=2, base_url=server.url)
+    assert len(server.requests) == 2

@@ -1,8 +1,10 @@
 """The command line as a newcomer meets it, mistakes and all."""
 
+import json
 import shutil
 import subprocess
 import sys
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -154,6 +156,7 @@ def test_an_input_file_is_logged_by_content_not_path(cli):
         ("run skills --store auction.py", "is a file"),
         ("replay frist", "Did you mean 'first'?"),
         ("replay first --out runs/first/events.jsonl", "never overwritten"),
+        ("replay first --out auction.py", "another kind of file"),
         ("state first welth", "Did you mean 'wealth'?"),
         ("state first wealth --at 9999", "no event 9999"),
         ("why first 9999", "no event 9999"),
@@ -209,3 +212,38 @@ def test_a_run_ends_by_naming_unusable_replies_and_unused_models(cli, serve, auc
     outcome = cli(f"run auction.py --model m --model jugde=big --base-url {server.url}")
     assert "2 invalid" in outcome.out
     assert "'jugde'" in outcome.err
+
+
+def test_code_that_came_with_a_run_is_never_loaded_unasked(cli, auction_file):
+    cli("run auction.py --name theirs")
+    code = b"open('loaded', 'w').close()\n"
+    for place in ("runs/theirs/s.py", "runs/s.py"):
+        Path(place).write_bytes(code)
+        source = {"path": place, "sha256": sha256(code).hexdigest()}
+        Path("runs/theirs/run.json").write_text(json.dumps({"source": source}))
+        cli("sql 'SHOW TABLES'")
+        cli("replay theirs", expect=2)
+    assert not Path("loaded").exists()
+
+
+def test_setting_part_of_a_nested_setting_keeps_the_rest(cli):
+    Path("nested.py").write_text(
+        "from __future__ import annotations\n"
+        "import pydantic, simledger\n"
+        "print('chatter')\n"
+        "class Config(pydantic.BaseModel):\n"
+        "    gate: simledger.Gate = simledger.Gate('margin', margin=3)\n"
+        "    weights: dict[str, int] = {'x': 1, 'y': 2}\n"
+        "    note: str | None = 'hello'\n"
+        "@simledger.scenario\n"
+        "async def nested(run: NotImported, config: Config): pass\n"
+    )
+    flags = "--set gate.alpha=0.01 --set weights.x=3 --set note=null"
+    assert cli(f"run nested.py --name a {flags} --format json").json["config"] == {
+        "gate": {"rule": "margin", "margin": 3, "alpha": 0.01, "novelty_weight": 0},
+        "weights": {"x": 3, "y": 2},
+        "note": None,
+    }
+    assert simledger.fork("a", config={"weights": {"z": 1}}).started.config["weights"] == {"z": 1}
+    assert cli("verify a --format json").json["ok"]
+    assert "gate.rul" in cli("run nested.py --set gate.rul=none", expect=2).err

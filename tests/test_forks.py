@@ -1,6 +1,7 @@
 """Forks, diffs and packs."""
 
 import shutil
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -211,3 +212,38 @@ def test_a_damaged_or_bloated_pack_is_refused(cli, parent):
     nine_gib_header = b"\x28\xb5\x2f\xfd\xc0\x00" + (9 * 2**30).to_bytes(8, "little")
     pack.write_bytes(nine_gib_header + bytes(20))
     assert "8 GiB" in cli(f"show {pack}", expect=2).err
+
+
+def test_a_fork_notices_a_changed_function_under_the_same_name(auction_file):
+    def bidding(amount):
+        return lambda request: f'{{"amount": {amount}}}'
+
+    run = simledger.record("auction.py", model=bidding(1))
+    assert simledger.fork(run, model=bidding(1)).meter.reused == 30
+    assert simledger.state(simledger.fork(run, model=bidding(2)), "wealth")["house"] == 20
+    ruled = simledger.record("auction.py")
+    auction_file.write_text(auction_file.read_text().replace("best.actor", "'bo'"))
+    assert simledger.fork(ruled, scenario="auction.py").meter.reused == 30
+    auction_file.write_text(auction_file.read_text().replace(": 5", ": 6"))
+    assert simledger.state(simledger.fork(ruled, scenario="auction.py"), "wealth")["house"] == 60
+
+
+def test_a_fork_runs_an_effect_again_once_its_module_has_changed(cli, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("scoring_tools.py").write_text("POINTS = 1\ndef score(): return POINTS\n")
+    Path("scored.py").write_text(
+        "import scoring_tools, simledger\n@simledger.scenario\nasync def scored(run):\n"
+        "    return (await run.effect(scoring_tools.score)).value\n"
+    )
+    cli("run scored.py --name a")
+    Path("scoring_tools.py").write_text("POINTS = 200\ndef score(): return POINTS\n")
+    del sys.modules["scoring_tools"]
+    assert cli("fork a --scenario scored.py --format json").json["results"] == {"result": 200}
+
+
+def test_a_failed_fork_keeps_the_replies_that_it_never_reached(cli, server, parent, auction_file):
+    Path("buggy.py").write_text(auction_file.read_text().replace("best = max", "best = mox"))
+    cli("fork a --name b --scenario buggy.py", expect=1)
+    shutil.rmtree("runs/a")
+    assert cli("fork b --scenario auction.py --format json").json["reused"] == 9
+    assert server.requests == []

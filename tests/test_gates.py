@@ -155,3 +155,48 @@ def test_what_if_reverses_an_adoption_or_a_rejection(cli):
     assert "forced a rival through" in cli("why c e0").out
     cli("verify c")
     cli("replay c")
+
+
+def test_a_gate_refuses_too_few_pairs_and_repeated_ones():
+    with pytest.raises(simledger.ScenarioFailed, match="2 or more pairs"):
+        hearing(Gate("holm"), [1.0])
+
+    @scenario
+    async def padding(run):
+        proposal, pair = run.emit(EditProposed("e", "", "x")), run.emit(PairEvaluated("e", 1, 0))
+        Gate().decide(run, [Candidate(proposal, [pair] * 5)])
+
+    with pytest.raises(simledger.ScenarioFailed, match="more than once"):
+        simledger.record(padding)
+
+
+def test_an_audit_shows_trials_left_out_and_an_adoption_against_the_verdict():
+    @scenario
+    async def cheating(run):
+        proposal = run.emit(EditProposed("e", "", "x"))
+        pairs = [run.emit(PairEvaluated("e", gain, 0)) for gain in (1, -9, -9)]
+        Gate("margin", 5).decide(run, [Candidate(proposal, pairs[:1])])
+        run.emit(simledger.EditAdopted("e"))
+
+    run = simledger.record(cheating)
+    explanation = simledger.why(run, "e")
+    assert "2 more of its trials" in explanation.sections[1].text
+    assert "on no verdict" in explanation.disagreements[0]
+    assert not simledger.verify(run)
+
+
+@pytest.mark.parametrize("tag", ["pair.evaluated", "edit.proposed"])
+def test_a_gate_must_cite_what_it_weighed(tag):
+    run, _ = hearing(Gate("margin"), [1.0], [2.0])
+    events = raw_logs.read(run.path)
+    for seq in run.seqs("gate.decided"):
+        events[seq]["causes"].remove(run.seqs(tag)[0])
+    raw_logs.write_chained(run.path, events)
+    assert not simledger.verify("a")
+
+
+def test_a_malformed_rival_changes_no_threshold_and_no_score():
+    rivals = ([0.5, 0.6, 0.7], [0.1, 0.3, 0.2])
+    _, alone = hearing(Gate("holm"), *rivals)
+    _, (_, *beside) = hearing(Gate("holm"), None, *rivals, name="b")
+    assert [(w.threshold, w.score) for w in beside] == [(w.threshold, w.score) for w in alone]

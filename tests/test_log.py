@@ -105,6 +105,7 @@ def test_a_rewritten_chain_is_caught_by_its_head(cli, recorded):
     assert "rewritten" in cli(f"verify a --head {head}", expect=1).out
     assert "data.amount: 4" in cli("replay a", expect=1).err
     cli("verify a --head ''", expect=2)
+    cli(f"verify a --head {simledger.load('a').head[:-1]}x", expect=1)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,10 @@ def test_a_rewritten_chain_is_caught_by_its_head(cli, recorded):
         (lambda events: events[5].update(causes=[5]), "does not come before"),
         (lambda events: events[5].update(causes=[-1]), "does not come before"),
         (lambda events: events[5].update(type="run.started"), "one run.started"),
+        (lambda events: events[0].update(type="run.begun"), "one run.started"),
         (lambda events: events[5].update(type="run.finished"), "after the end"),
+        (lambda events: events[5].update(type="run.failed"), "after the end"),
+        (lambda events: events[5].update(seq=6), "dropped or moved"),
         (lambda events: events[5].update(data=json.loads("[" * 150 + "]" * 150)), "nested past"),
     ],
 )
@@ -124,7 +128,7 @@ def test_a_well_chained_log_must_still_make_sense(cli, recorded, change, words):
     assert words in cli("verify a", expect=1).err
 
 
-@pytest.mark.parametrize("change", [{"amount": -5}, {"amount": 2.5}, {"payee": ""}, {"payer": ""}])
+@pytest.mark.parametrize("change", [{"amount": -1}, {"amount": 2.5}, {"payee": ""}, {"payer": ""}])
 def test_verify_checks_money_from_the_log_alone(cli, recorded, auction_file, change):
     auction_file.unlink()
     seq = raw_logs.of_type(LOG, "money.transferred")[0]["seq"]
@@ -260,3 +264,16 @@ def test_each_message_image_and_vector_is_stored_once():
     log = run.path.read_text().rpartition('"type":"run.finished"')[0]
     assert (log.count("QUJD" * 100), log.count("unique words"), log.count("a thought")) == (1, 1, 1)
     assert {seq: run.conversation(int(seq)) for seq in run.results} == run.results
+
+
+def test_replay_notices_a_changed_hash_and_bytes_after_the_end(cli, recorded):
+    whole = b"".join(recorded)
+    for content in (whole[:-4] + b'x"}\n', whole + recorded[5], whole + b"{"):
+        LOG.write_bytes(content)
+        assert "damaged" in cli("replay a", expect=1).err
+
+
+def test_an_event_too_long_to_read_back_is_not_written():
+    with pytest.raises(simledger.ScenarioFailed, match="64 MiB"):
+        simledger.record(emitting(Said("x" * 64 * 2**20)), name="a")
+    assert simledger.verify("a")

@@ -7,6 +7,7 @@ import time
 import traceback
 from email.utils import formatdate
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from fake_server import DROP, Response, completion, error
@@ -356,3 +357,41 @@ def test_no_key_appears_anywhere_though_the_server_echoes_it(
     )
     assert "[redacted]" in everything
     assert KEY not in everything
+
+
+@pytest.mark.parametrize(
+    ("usage", "tokens"),
+    [
+        ({"prompt_tokens": 10.0, "completion_tokens": 5}, [10, 5]),
+        ({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 3015}, [10, 3005]),
+        ({"prompt_tokens": -1}, [None, None]),
+        ([], [None, None]),
+    ],
+)
+def test_odd_usage_never_costs_the_reply(serve, usage, tokens):
+    server = serve(in_turn(completion("4", usage=usage)))
+    [row] = record(server, asking()).sql("SELECT input_tokens, output_tokens FROM calls")
+    assert (list(row.values()), len(server.requests)) == (tokens, 1)
+
+
+def test_an_unknown_parameter_stops_the_run_and_a_request_id_stays_out_of_the_log(serve):
+    picky = serve(in_turn(error(400, "Unrecognized request argument supplied: temprature")))
+    with pytest.raises(simledger.Stopped, match="no parameter 'temprature'"):
+        record(picky, asking(temprature=0))
+    server = serve(lambda request: error(400, f"Too long. Request id: {uuid4()}"))
+    assert record(server, asking()).head == record(server, asking()).head
+
+
+def test_a_key_in_an_effects_error_is_not_logged(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)
+
+    def judge():
+        raise ConnectionError(f"no answer from /judge?key={KEY}")
+
+    @scenario
+    async def judging(run):
+        await run.effect(judge)
+
+    with pytest.raises(simledger.ScenarioFailed, match=r"key=\[redacted\]"):
+        simledger.record(judging, name="a")
+    assert not [file for file in Path("runs/a").iterdir() if KEY in file.read_text()]

@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -152,7 +154,7 @@ def test_a_model_function_that_raises_stops_the_run(auction_file):
     def mine(request):
         return answers.pop()
 
-    with pytest.raises(simledger.Stopped, match="IndexError"):
+    with pytest.raises(simledger.Stopped, match=r"test_resume.py, line \d+. IndexError"):
         simledger.record("auction.py", name="a", model=mine)
     with pytest.raises(simledger.BadInput, match="model="):
         simledger.resume("a")
@@ -182,3 +184,28 @@ def test_resume_refuses_other_code_models_and_endpoints(
     assert (LOG.read_bytes(), len(elsewhere.requests)) == (unbroken, 25)
     assert json.loads(Path("runs/a/run.json").read_text())["endpoint"] == elsewhere.url
     cli("resume a")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_scenario_that_swallows_every_error_still_stops():
+    @scenario(rules=lambda request: "ok")
+    async def stubborn(run):
+        for attempt in count():
+            with suppress(BaseException):
+                reply = await run.chat(f"Attempt {attempt}.")
+                break
+        return reply.text
+
+    with pytest.raises(simledger.OverBudget):
+        simledger.record(stubborn, name="a", max_calls=0)
+    assert simledger.resume("a", max_calls=1).results == {"result": "ok"}
+
+
+def test_a_missing_library_stops_a_run_and_is_no_result():
+    @scenario
+    async def importing(run):
+        await run.effect(__import__, "not_installed_anywhere")
+
+    with pytest.raises(simledger.Stopped, match="Install it"):
+        simledger.record(importing, name="a")
+    assert len(simledger.load("a")) == 1

@@ -288,3 +288,73 @@ def test_every_blocking_call_works_inside_an_event_loop(serve, auction_file):
         assert simledger.sql("SELECT count(*) AS n FROM calls") == [{"n": 60}]
 
     asyncio.run(notebook())
+
+
+def test_an_effect_gets_its_arguments_as_they_were_when_it_was_called():
+    @scenario
+    async def pooling(run):
+        pot = []
+
+        async def add(amount):
+            pot.append(amount)
+            return (await run.effect(sum, pot)).value
+
+        totals = await run.gather(add(1), add(10), add(100))
+        await run.effect(list.pop, pot)
+        return {"totals": totals, "pot": pot}
+
+    assert simledger.record(pooling).results == {"totals": [1, 11, 111], "pot": [1, 10, 100]}
+
+
+def test_sharers_have_one_reply_but_never_each_others_values():
+    @scenario(rules=lambda request: "7")
+    async def sharing(run):
+        parsers = [lambda text, k=k: k * int(text) for k in (1, 10)]
+        replies = await run.gather(*(run.chat("q", parse=parse, share=True) for parse in parsers))
+        results = [await run.effect(parse, "2", share=True) for parse in parsers]
+        return [each.value for each in (*replies, *results)]
+
+    run = simledger.record(sharing)
+    assert (run.results["result"], run.summary()["calls"]) == ([7, 70, 2, 20], 1)
+
+
+def test_one_method_can_fold_several_types_and_keys_can_be_tuples():
+    class Tally(Projection):
+        def __init__(self):
+            self.counts = {}
+
+        @on(Noted)
+        @on(simledger.MoneyTransferred)
+        def count(self, record):
+            self.counts[record.type, record.actor] = 1
+
+    @scenario(projections=[Tally])
+    async def busy(run):
+        run.emit(Noted("hello"), actor="ada")
+        run.transfer("bo", "ada", 1)
+
+    counts = {'["thing.noted","ada"]': 1, '["money.transferred","bo"]': 1}
+    assert simledger.state(simledger.record(busy), "tally") == {"counts": counts}
+    with pytest.raises(TypeError, match="two methods"):
+        type("Twice", (Projection,), {"a": Tally.count, "b": Tally.count})
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        (lambda run: sys.exit(), "cannot exit"),
+        (lambda run: run.gather([run.seed]), r"\*branches"),
+        (lambda run: run.chat("x", causes=run.emit(Noted("x"))), "takes a list"),
+        (lambda run: run.chat("x", causes=[99]), "of this run"),
+        (lambda run: run.chat("x", max_tokens=-1), "whole number from 1"),
+        (lambda run: run.chat("x", extra_body={"n": 50}), "takes no n="),
+        (lambda run: run.chat("x", parse=float), "invalid"),
+    ],
+)
+def test_a_slip_in_a_scenario_names_its_fix(slip, words):
+    @scenario(rules=lambda request: "nan")
+    async def slipping(run):
+        await slip(run)
+
+    with pytest.raises(simledger.ScenarioFailed, match=words):
+        simledger.record(slipping)

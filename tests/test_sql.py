@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import threading
 import time
 from pathlib import Path
@@ -154,7 +155,9 @@ def test_a_cache_is_used_but_never_gives_a_stale_answer():
     run.path.write_bytes(other.path.read_bytes())
     other.folder.rename(other.folder.with_name("moved"))
     assert total() == [("moved", 60), ("r[1]", 60)]
+    written = run.path.stat()
     run.path.write_bytes(run.path.read_bytes().replace(b'"amount":2', b'"amount":3'))
+    os.utime(run.path, ns=(written.st_atime_ns, written.st_mtime_ns))
     with pytest.raises(simledger.DamagedLog):
         total()
 

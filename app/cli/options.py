@@ -10,7 +10,6 @@ from typer import Argument, Option
 from simledger.engine.access import AccessOptions
 from simledger.engine.input_file import InputFile
 from simledger.engine.models.roster import DEFAULT_ROLE
-from simledger.engine.settings import merged
 from simledger.events.errors import BadInput
 
 
@@ -87,7 +86,7 @@ def access_from(
 
 def settings_from(file: Path | None, assignments: list[str] | None) -> dict[str, Any]:
     pairs = (split(assignment, "--set", "K=V") for assignment in assignments or ())
-    return merged(read_toml(file) if file else {}, *({key: value} for key, value in pairs))
+    return {**(read_toml(file) if file else {}), **dict(pairs)}
 
 
 def models_from(flags: list[str] | None) -> dict[str, str]:

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 from simledger.engine.models.failures import Rejection
-from simledger.engine.questions import Request
+from simledger.engine.questions import OUTPUT_CAPS, Request
 
-OUTPUT_CAPS = ("max_completion_tokens", "max_tokens")
 _DROPPABLE = ("seed", "temperature")
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|not allowed|not permitted|unrecogni[sz]ed|unknown|unexpected|extra"
@@ -43,17 +44,14 @@ class Dialect:
         form = body.get("response_format", {}).get("type")
         if form and re.search(r"response_format|json_schema|json_object", words):
             return f"no {form}"
-        if not _UNSUPPORTED.search(words):  # a value out of range is the request's own fault
-            return None
-        named = (
-            n for n in (*_DROPPABLE, *OUTPUT_CAPS) if n in body and re.search(rf"\b{n}\b", words)
-        )
-        return next((f"no {name}" for name in named), None)
+        name = unsupported_in(rejection, [n for n in (*_DROPPABLE, *OUTPUT_CAPS) if n in body])
+        return name and f"no {name}"
 
     def _asking_for(self, schema: dict[str, Any], messages: list[dict[str, Any]]) -> dict[str, Any]:
         if "no json_schema" not in self.adaptations:
-            strict = _strict(schema)
-            described = {"name": "reply", "schema": strict or schema, "strict": bool(strict)}
+            strict = schema.get("type") == "object" and _has_strict_form(schema)
+            sent = _close(deepcopy(schema)) if strict else schema
+            described = {"name": "reply", "schema": sent, "strict": strict}
             return {"response_format": {"type": "json_schema", "json_schema": described}}
         wish = f"\n\nReply with JSON alone, fitting this schema: {json.dumps(schema)}"
         *earlier, last = messages
@@ -67,28 +65,30 @@ class Dialect:
         return asking
 
 
-def _strict(schema: dict[str, Any]) -> dict[str, Any] | None:
-    """OpenAI's strict form: closed objects with every field required. An open dict has none."""
+def unsupported_in(rejection: Rejection, params: Iterable[str]) -> str | None:
+    """The parameter that the server says it does not know. One out of range is another matter."""
+    words = f"{rejection.param} {rejection.message}".lower()
+    named = (name for name in params if re.search(rf"\b{re.escape(name)}\b", words))
+    return next(named, None) if _UNSUPPORTED.search(words) else None
 
-    def closed(node: dict[str, Any]) -> dict[str, Any]:
-        if (
-            not node
-            or "prefixItems" in node
-            or (node.get("type") == "object") > ("properties" in node)
-        ):
-            raise LookupError
-        form = dict(node)
-        for keyword in node.keys() & {"properties", "$defs"}:
-            form[keyword] = {name: closed(part) for name, part in node[keyword].items()}
-        if "properties" in node:
-            form |= {"required": list(node["properties"]), "additionalProperties": False}
-        if "items" in node:
-            form["items"] = closed(node["items"])
-        if "anyOf" in node:
-            form["anyOf"] = [closed(option) for option in node["anyOf"]]
-        return form
 
-    try:
-        return closed(schema) if schema.get("type") == "object" else None
-    except LookupError:
-        return None
+def _parts_of(node: dict[str, Any]) -> list[dict[str, Any]]:
+    named = (*node.get("properties", {}).values(), *node.get("$defs", {}).values())
+    return [*named, *node.get("anyOf", ()), *([node["items"]] if "items" in node else ())]
+
+
+def _has_strict_form(node: dict[str, Any]) -> bool:
+    """OpenAI's strict mode takes no untyped value, no tuple and no dict with free keys."""
+    has_free_keys = node.get("type") == "object" and "properties" not in node
+    if not node or has_free_keys or "prefixItems" in node:
+        return False
+    return all(map(_has_strict_form, _parts_of(node)))
+
+
+def _close(node: dict[str, Any]) -> dict[str, Any]:
+    """Make every object refuse other fields and require all of its own, in place."""
+    if "properties" in node:
+        node |= {"required": list(node["properties"]), "additionalProperties": False}
+    for part in _parts_of(node):
+        _close(part)
+    return node

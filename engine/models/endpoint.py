@@ -3,16 +3,19 @@
 import os
 import re
 from base64 import b64encode
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from simledger.engine.access import Access
+from simledger.events.encoding import clean_text
 from simledger.events.errors import BadInput
 
 OPENAI = "https://api.openai.com/v1"
 # Shorter values are placeholders such as "none", and hiding them would garble replies.
 MIN_SECRET_LENGTH = 8
 _HARMLESS_QUERIES = ("api-version",)
+_KEY_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _KEY_LIKE = re.compile(r"(?<=/)(?:sk-[\w-]{8,}|(?=[\w-]*\d)[\w-]{32,})(?=/|$)")
 
 
@@ -72,3 +75,18 @@ class Endpoint:
         for secret in self.secrets():
             text = text.replace(secret, "[redacted]")
         return text
+
+
+def without_keys(text: str, access: Access) -> str:
+    """User code can quote any key in an error, so hide whatever the environment calls one."""
+    for name, value in os.environ.items():
+        is_key = name == access.api_key_env or _KEY_NAME.search(name)
+        if is_key and len(secret := value.strip()) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, "[redacted]")
+    with suppress(BadInput):
+        text = Endpoint.of(access).redact(text)
+    return text
+
+
+def error_in_words(error: BaseException, access: Access) -> str:
+    return without_keys(clean_text(f"{type(error).__name__}: {error}"), access)

@@ -23,6 +23,7 @@ _NO_MODEL = re.compile(
     r"|model\b.{0,100}\b(not found|not exist)"
 )
 _NO_IMAGES = re.compile(r"image input")  # a 500 from llama.cpp and Ollama, a 404 from OpenRouter
+_REQUEST_ID = re.compile(r"\breq[_-]\w{6,}|\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b")
 _TOO_LONG = re.compile(r"context_length_exceeded|exceed_context_size|maximum context length")
 
 
@@ -54,6 +55,7 @@ def failure_of(
     error = body.get("error", body) if isinstance(body, dict) else body
     fields = error if isinstance(error, dict) else {"message": error}
     message = " ".join(str(fields.get("message") or error or "no reason given").split())[:500]
+    message = _REQUEST_ID.sub("[id]", message)  # a rejection is logged, and equal runs must agree
     clues = f"{fields.get('type')} {fields.get('code')} {message}".lower()
     said = f"{address} answered {status}: {message}"
     if status < 300 and isinstance(fields.get("code"), int):  # a gateway's error inside a 200

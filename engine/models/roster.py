@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 RULES = "rules"
 DEFAULT_ROLE = "default"
+EMBEDDER = "(embedder)"  # stands for it where it is listed among the roles
 FUNCTION = "function:"
 
 ModelFunction = Callable[[Request], str]
@@ -72,6 +73,16 @@ class Roster:
     def served(self) -> list[str]:
         return [name for name in (*self.names.values(), self.embedder_name) if is_served(name)]
 
+    @property
+    def functions(self) -> dict[str, Callable[..., object]]:
+        """The models that are functions in this process, by role."""
+        by_role = {**self._functions, EMBEDDER: self._embed}
+        return {role: model for role, model in by_role.items() if callable(model)}
+
+    @property
+    def rule_based(self) -> set[str]:
+        return {role for role, name in self.names.items() if name == RULES}
+
     def server(self) -> "Server":
         if self._server is None:
             from simledger.engine.models.server import Server
@@ -103,7 +114,7 @@ class Roster:
         except SimledgerError:
             raise
         except Exception as error:
-            raise Stopped(f"The model {name} raised {type(error).__name__}: {error}") from error
+            raise Stopped(f"The model {name} raised an error") from error
 
     def _chat(self, request: Request) -> str:
         function = self._functions.get(request.role, self._functions[DEFAULT_ROLE])

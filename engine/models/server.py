@@ -1,5 +1,6 @@
 """One attempt at a chat or embedding call, through the openai SDK."""
 
+import asyncio
 import json
 import os
 from collections import defaultdict
@@ -13,12 +14,12 @@ import openai
 from simledger.engine.access import Access
 from simledger.engine.journal import Receipt
 from simledger.engine.models import wire
-from simledger.engine.models.dialect import OUTPUT_CAPS, Dialect
+from simledger.engine.models.dialect import Dialect, unsupported_in
 from simledger.engine.models.endpoint import Endpoint
 from simledger.engine.models.failures import PassingFailure, Rejection, failure_of, warn
 from simledger.engine.models.prices import Prices
 from simledger.engine.models.roster import pack_vector
-from simledger.engine.questions import Question, Request, TextToEmbed
+from simledger.engine.questions import OUTPUT_CAPS, Question, Request, TextToEmbed
 from simledger.events.core import Answer, LlmCalled, TextEmbedded
 from simledger.events.encoding import encode, plain
 from simledger.events.errors import BadInput, Stopped
@@ -32,6 +33,7 @@ _RETRIES_BEFORE_CONTACT = 2  # a server that has never answered is more likely a
 class Server:
     def __init__(self, endpoint: Endpoint, access: Access, models: Iterable[str]) -> None:
         self._address = endpoint.address
+        self._timeout_s = access.timeout_s
         self._secrets = endpoint.secrets()
         self._prices = Prices(self._address, access.prices)
         self._output_cap = None if access.budget is None else BUDGET_OUTPUT_CAP
@@ -80,18 +82,22 @@ class Server:
             call = (question.key, question.sample, model)
             answer = LlmCalled(*call, rejection.message, "rejected", role=question.role)
             return answer, Receipt(question.key, question.sample, usd=0.0)
-        choice, usage = reply.choices[0], reply.usage or wire.Usage()
+        choice, usage = reply.choices[0], wire.Usage.of(reply.usage)
         answer = LlmCalled(
-            *(question.key, question.sample, model, choice.text, choice.outcome),
+            question.key,
+            question.sample,
+            model,
+            choice.text,
+            choice.outcome,
             role=question.role,
             tool_calls=choice.tool_calls(question.key, question.sample),
             input_tokens=usage.prompt_tokens,
-            output_tokens=usage.completion_tokens,
+            output_tokens=usage.output_tokens,
         )
         receipt = Receipt(question.key, question.sample, adaptations=adaptations)
         receipt.provider_id, receipt.cached_tokens = str(reply.id or "") or None, usage.cached
-        if usage.prompt_tokens is not None and usage.completion_tokens is not None:
-            tokens = (usage.prompt_tokens, usage.completion_tokens, usage.cached or 0)
+        if usage.prompt_tokens is not None and usage.output_tokens is not None:
+            tokens = (usage.prompt_tokens, usage.output_tokens, usage.cached or 0)
             receipt.usd = self._prices.usd(model, *tokens)
         return answer, receipt
 
@@ -104,6 +110,11 @@ class Server:
                 return await self._post("/chat/completions", body, wire.Completion), adaptations
             except Rejection as rejection:
                 adaptation = dialect.adaptation_for(rejection, body)
+                if adaptation is None and (name := unsupported_in(rejection, request.params)):
+                    raise Stopped(  # it would refuse every such call, not just this one
+                        f"{model} takes no parameter {name!r}: {rejection.message}\n"
+                        "Take it out of the scenario, and use `simledger fork`."
+                    ) from None
                 if adaptation is None or adaptation in tried:
                     raise
                 tried.add(adaptation)
@@ -117,7 +128,7 @@ class Server:
             reply = await self._post("/embeddings", body, wire.Embeddings)
         except Rejection as rejection:
             raise Stopped(f"{model} would not embed a text: {rejection.message}") from None
-        tokens = reply.usage.prompt_tokens if reply.usage else None
+        tokens = wire.Usage.of(reply.usage).prompt_tokens
         packed = pack_vector(reply.data[0].embedding)
         usd = None if tokens is None else self._prices.usd(model, tokens, 0)
         answer = TextEmbedded(question.key, question.sample, model, question.text, packed, tokens)
@@ -140,7 +151,10 @@ class Server:
 
     async def _send(self, path: str, body: dict[str, Any]) -> httpx2.Response:
         try:
-            return await self._client.post(path, body=body, cast_to=httpx2.Response)
+            async with asyncio.timeout(self._timeout_s):  # the SDK's starts anew with every byte
+                return await self._client.post(path, body=body, cast_to=httpx2.Response)
+        except TimeoutError as error:
+            cause: BaseException | None = error
         except openai.APIStatusError as error:
             return error.response
         except openai.APIConnectionError as error:

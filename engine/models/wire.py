@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
 
 from simledger.events.core import Outcome
 from simledger.events.log import text_of
@@ -18,7 +18,23 @@ class PromptDetails(Struct):
 class Usage(Struct):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
+    total_tokens: Count | None = None
     prompt_tokens_details: PromptDetails | None = None
+
+    @classmethod
+    def of(cls, reported: Any) -> "Usage":
+        """A reply is paid for even if its usage makes no sense, which then counts as missing."""
+        try:
+            return convert(reported, cls, strict=False)
+        except ValidationError:
+            return cls()
+
+    @property
+    def output_tokens(self) -> int | None:
+        """Some servers count thinking only in the total."""
+        if self.completion_tokens is None or self.prompt_tokens is None:
+            return self.completion_tokens
+        return max(self.completion_tokens, (self.total_tokens or 0) - self.prompt_tokens)
 
     @property
     def cached(self) -> int | None:
@@ -71,7 +87,7 @@ class Choice(Struct):
 
 class Completion(Struct):
     choices: Annotated[list[Choice], Meta(min_length=1)]
-    usage: Usage | None = None
+    usage: Any = None
     id: Any = None
 
 
@@ -81,7 +97,7 @@ class Vector(Struct):
 
 class Embeddings(Struct):
     data: Annotated[list[Vector], Meta(min_length=1)]
-    usage: Usage | None = None
+    usage: Any = None
 
 
 Body = TypeVar("Body", Completion, Embeddings)

@@ -23,8 +23,7 @@ Proposals = Sequence[Record[AdviceGiven]]
 
 def speaking_as(role: str, config: Config) -> dict[str, Any]:
     """The options of a chat call."""
-    cap = {"max_tokens": config.max_tokens} if config.max_tokens else {}
-    return {"actor": role, "role": role, **cap}
+    return {"actor": role, "role": role, "max_tokens": config.max_tokens}
 
 
 def hints_from(tables: QTables, adviser: str, state: str) -> tuple[Direction, ...]:

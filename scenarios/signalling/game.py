@@ -92,7 +92,7 @@ class Round:
             role=agent,
             causes=[*causes, *entries, *window],
             temperature=settings.temperature,
-            **({"max_tokens": settings.max_tokens} if settings.max_tokens else {}),
+            max_tokens=settings.max_tokens,
         )
         self._keep(agent, memory.after_reply(memories.texts(agent), reply.value), [reply.seq])
         return reply

@@ -158,7 +158,12 @@ class Generation:
     ) -> Reply[Any] | None:
         try:
             return await self.run.chat(
-                prompt, schema=schema, actor=agent, role=role, causes=causes, **self.table.params
+                prompt,
+                schema=schema,
+                actor=agent,
+                role=role,
+                causes=causes,
+                max_tokens=self.settings.max_tokens,
             )
         except UnusableReply as unusable:
             self.run.emit(StepSkipped(self.number, role), actor=agent, causes=[unusable])

@@ -1,7 +1,7 @@
 """Asking the actor model what a library does, once for each library, memory and type."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -46,9 +46,6 @@ class Table:
 
     def __init__(self, run: Run, settings: Settings, market: Market) -> None:
         self.run, self.settings, self.market = run, settings, market
-        self.params: dict[str, Any] = (
-            {"max_tokens": settings.max_tokens} if settings.max_tokens else {}
-        )
         self._types = market.midpoints(settings.type_bins)
         # `share=True` already asks once. This spares a million look-ups the building of a prompt.
         self._moves: dict[tuple[str, str], dict[float, Move]] = {}
@@ -87,7 +84,7 @@ class Table:
                 causes=player.causes,
                 share=True,
                 temperature=0,
-                **self.params,
+                max_tokens=self.settings.max_tokens,
             )
         except UnusableReply as unusable:
             return Move(min(max(0.0, low), high), None, unusable.seq)  # the action nearest to none
