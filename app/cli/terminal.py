@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Control characters but for tab and newline, and those that reorder or break a line.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NUMBERS = (int, float, Decimal, type(None))
 _PIPED_WIDTH = 160
 _PLAIN_PROGRESS_EVERY_TICKS = 100
 
@@ -61,24 +62,40 @@ def say_json(value: Any) -> None:
 
 
 def say_table(rows: Sequence[Mapping[str, Any]], indent: int = 0, header: bool = True) -> None:
+    from rich.cells import cell_len
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    to_right = [header and all(type(row.get(n)) in _NUMBERS for row in rows) for n in names]
+    lines = [*[names] * header, *([cell(row.get(name)) for name in names] for row in rows)]
+    lines = [[printable(text) for text in line] for line in lines]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    is_wide = indent + sum(widths) + 2 * len(widths) > console().width
+    if is_wide or not all(text.isprintable() for line in lines for text in line):
+        _say_wrapped(lines, to_right, indent, header)
+        return
+    padded = []  # by hand, as rich takes over a second to lay out a thousand rows
+    for line in lines:
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        cells = zip(line, gaps, to_right, strict=True)
+        padded.append("  ".join(gap + text if right else text + gap for text, gap, right in cells))
+    if header and padded:
+        say(padded.pop(0).rstrip(), "bold", indent)
+    for text in padded:
+        print(" " * indent + text.rstrip())
+
+
+def _say_wrapped(lines: list[list[str]], to_right: list[bool], indent: int, header: bool) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    table = Table(box=None, show_header=header, header_style="bold", pad_edge=False)
-    for name in columns:
-        values = [row.get(name) for row in rows]
-        numeric = header and all(type(v) in (int, float, Decimal, type(None)) for v in values)
-        table.add_column(
-            Text(printable(name)), justify="right" if numeric else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell(row.get(name)))) for name in columns))
     screen = console()
-    for line in screen.render_lines(
-        table, screen.options.update(width=screen.width - indent), pad=False
-    ):
-        text = Text.assemble(" " * indent, *((part.text, part.style or "") for part in line))
+    table = Table(box=None, show_header=header, header_style="bold", pad_edge=False)
+    for name, right in zip(lines[0], to_right, strict=True):
+        table.add_column(Text(name), justify="right" if right else "left", overflow="fold")
+    for line in lines[header:]:
+        table.add_row(*map(Text, line))
+    for parts in screen.render_lines(table, screen.options.update(width=screen.width - indent)):
+        text = Text.assemble(" " * indent, *((part.text, part.style or "") for part in parts))
         text.rstrip()
         screen.print(text)
 
