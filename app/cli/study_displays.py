@@ -12,7 +12,7 @@ from simledger.cli.terminal import printable, say, say_json, say_table
 from simledger.engine.access import dollars
 from simledger.events.errors import BadInput
 from simledger.replay.store import check_output
-from simledger.studies import Study, presentation
+from simledger.studies import Study, documents, presentation
 from simledger.studies.audit import StudyAudit
 from simledger.studies.design import read_design, shipped
 from simledger.studies.estimating import BYTES_PER_TOKEN, Cost, Estimate
@@ -144,10 +144,10 @@ def _some(seeds: list[int]) -> str:
 
 def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
     if format is StudyFormat.MARKDOWN:
-        print(printable(presentation.markdown(study, rows, runs=True)), end="")
+        print(printable(documents.markdown(study, rows, runs=True)), end="")
         return
     if format is StudyFormat.LATEX:
-        print(printable(presentation.latex(study, rows)), end="")
+        print(printable(documents.latex(study, rows)), end="")
         return
     sheet = presentation.sheet_of(study, rows)
     if format is StudyFormat.JSON:

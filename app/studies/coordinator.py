@@ -76,8 +76,8 @@ class Coordinator:
             while self._running or (self._waiting and not self._halt):
                 try:
                     self._hand_out()
-                    self._collect()
                     show(self._tally())
+                    self._collect()
                 except KeyboardInterrupt:
                     if self._halt == INTERRUPTED.problem:  # a second Ctrl-C will not wait
                         self._pool.kill()
@@ -86,6 +86,7 @@ class Coordinator:
                     self._pool.stop()
         finally:
             self._write_account()
+        show(self._tally())
         return self._halt
 
     def _hand_out(self) -> None:

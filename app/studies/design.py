@@ -112,13 +112,13 @@ def seeds_from(given: Any) -> list[int]:
 
 def conditions_of(design: Design, settings: Sequence[str]) -> list[Choice]:
     """The listed conditions × the grid × the models. `settings` are the scenario's own names."""
-    seeds, grid = seeds_from(design.seeds), dict(_flattened(design.grid or {}))
+    seeds, grid = seeds_from(design.seeds), dict(dotted(design.grid or {}))
     if design.grid is not None and not grid:
         raise BadInput("The grid is empty. Give it a line like window = [5, 20], or remove it.")
     if design.conditions == []:
         raise BadInput("The list of conditions is empty. Add one, or remove the list.")
     listed = [_listed(each, settings) for each in design.conditions or [{}]]
-    fixed = dict(_flattened(design.set)).keys() | {n for each in listed for n in each.settings}
+    fixed = dict(dotted(design.set)).keys() | {n for each in listed for n in each.settings}
     for name in sorted(fixed & grid.keys()):
         raise BadInput(f"{name} is in the grid and is also set outside it. Keep one of the two.")
     axes = [_axis(name, values, name not in settings) for name, values in grid.items()]
@@ -158,7 +158,7 @@ def models_text(models: Mapping[str, Model]) -> str:
 def _listed(condition: dict[str, Any], settings: Sequence[str]) -> Choice:
     rest = dict(condition)
     own = {k: rest.pop(k) for k in ("name", "model", "seeds") if k in rest and k not in settings}
-    values = dict(_flattened(rest))
+    values = dict(dotted(rest))
     factors = {"name": text_of(own["name"])} if "name" in own else dict(values)
     if "model" in own and "name" not in own:
         factors["model"] = models_text(models_of(own["model"]))
@@ -178,10 +178,10 @@ def _axis(name: str, values: Any, is_free: bool) -> list[Choice]:
     return [Choice({name: value}, {name: value}) for value in values]
 
 
-def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from dotted(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 import msgspec
 
 from simledger.engine.access import Access
-from simledger.engine.models.dialect import OUTPUT_CAPS
 from simledger.engine.models.embedders import LEXICAL
 from simledger.engine.models.endpoint import Endpoint
 from simledger.engine.models.roster import DEFAULT_ROLE, RULES, is_served
+from simledger.engine.questions import OUTPUT_CAPS
 from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
 from simledger.events.log import text_of

@@ -16,7 +16,8 @@ from simledger.events.encoding import encode, plain
 from simledger.events.errors import BadInput, DamagedLog, Diverged
 from simledger.events.event import Record
 from simledger.replay.differences import flattened
-from simledger.replay.notes import Notes
+from simledger.replay.fingerprints import differ, fingerprint
+from simledger.replay.notes import SCENARIO, Notes
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.rerun import rerun
 from simledger.replay.store import Store
@@ -67,8 +68,12 @@ def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | No
 def check_code(plan: Plan, cell: Cell, run: Recording) -> None:
     """If the code may have been edited, a finished cell stands only if it comes out the same."""
     setup, notes = plan.setup_of(cell), run.notes or Notes()
-    is_installed = isinstance(setup.scenario, str) and not setup.source
-    if is_installed or (setup.source and notes.source == setup.source):
+    for role, model in setup.models.items():
+        if callable(model) and differ(notes.code.get(role), fingerprint(model)):
+            raise BadInput(f"The model function has changed since {cell.run} ran. {_WAY_OUT}")
+    is_typed_in = not isinstance(setup.scenario, str) and not setup.source
+    is_edited = differ(notes.code.get(SCENARIO), fingerprint(plan.scenario.function))
+    if notes.source == setup.source and not is_typed_in and not is_edited:
         return
     is_free = run.models == RULES and not run.uses_a_server and not run.seqs(EffectRan.tag)
     try:

@@ -15,7 +15,6 @@ from simledger.definition import Scenario
 from simledger.engine.access import Access
 from simledger.engine.input_file import InputFile
 from simledger.engine.models.roster import DEFAULT_ROLE, RULES, Embedder, Models
-from simledger.engine.settings import merged
 from simledger.events.core import InputRead
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
@@ -69,9 +68,9 @@ def plan_study(study: StudySource, changes: Changes, access: Access) -> Plan:
         label = label_of(choice.factors) or "all"
         if label in conditions:
             raise BadInput(f"The condition {label!r} is given twice. Remove or rename one.")
-        for varied in sorted(merged(config).keys() & choice.settings.keys()):
+        for varied in sorted(dict(designs.dotted(config)).keys() & choice.settings.keys()):
             raise BadInput(f"The study varies {varied}, so --set cannot fix it. Edit the file.")
-        settings = merged(_beside(folder, merged(design.set, choice.settings), scenario), config)
+        settings = {**_beside(folder, design.set | choice.settings, scenario), **config}
         models = {DEFAULT_ROLE: RULES, **designs.models_of(changes.get("model") or choice.model)}
         try:
             job, _ = start.plan(scenario, settings, 0, models, design.embedder, access)

@@ -1,6 +1,7 @@
 """The results table as people read it: its numbers as text, and the notes that go with it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,6 @@ _COLUMNS = (
     *("difference", "p", "Holm p"),
 )
 _MAX_NAMED_CELLS = 10
-_TOO_FEW_PAIRS = 6  # below it, no p can reach 0.05
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,14 @@ def _comparisons(rows: Sequence[Row]) -> Iterator[str]:
     drawn = f" ({RESAMPLES:,} draws above {MAX_EXACT_PAIRS} pairs)"
     test = f"a permutation test{drawn}" if max(pairs) > MAX_EXACT_PAIRS else "an exact test"
     yield f"p is two-sided, from {test} of their signs; Holm p corrects it within a measure."
-    if (fewest := min(pairs)) < _TOO_FEW_PAIRS:
-        yield f"With {fewest} pairs, p cannot fall below {2 / 2**fewest:g}."
+    floor = 2 ** (1 - min(pairs))
+    comparisons = max(Counter(row.measure for row in rows if row.p is not None).values())
+    if floor * comparisons > 1 - CONFIDENCE:
+        yield (
+            f"With {min(pairs)} pairs, p cannot fall below {floor:.3g}. It takes "
+            f"{1 + math.ceil(math.log2(comparisons / (1 - CONFIDENCE)))} seeds for a Holm p below "
+            f"{1 - CONFIDENCE:.2f} to be possible."
+        )
 
 
 def _forms(rows: Sequence[Row]) -> dict[str, str]:

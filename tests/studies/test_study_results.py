@@ -102,6 +102,7 @@ def test_every_format_holds_the_same_table(study, cli):
     assert r"boost=1 & 3 & 6.667 $\pm$ 5.033" in latex
     for text in (markdown, latex, cli("results s").out):
         assert "Its model: big-model. Measured here with: rules." in text
+        assert "p cannot fall below 0.25. It takes 6 seeds" in text
     assert all(cell.head in markdown and cell.head in latex for cell in study.cells)
 
 

@@ -84,6 +84,13 @@ def test_a_scenario_that_is_redefined_in_a_notebook_is_not_mixed_with_the_old():
         sweep({"scenario": defined(2), "seeds": [1, 2, 3]})
 
 
+def test_two_model_functions_of_one_name_are_not_mixed(toy):
+    sweep(toy(seeds=[1], model=lambda _: "1"))
+    sweep(toy(seeds=[1, 2], model=lambda _: "1"))
+    with pytest.raises(BadInput, match="model function has changed"):
+        sweep(toy(model=lambda _: "2"))
+
+
 def test_a_failed_cell_and_a_dying_worker_stop_no_other_cell(study_file, cli):
     study_file('measures = ["score"]\n[set]\nfail_at = 1\ndie_at = 2', seeds='"1-4"')
     table = cli("sweep s.toml --workers 1", expect=3).out
