@@ -9,6 +9,7 @@ export MODELS
 
 demo: $(UV)
 	$(RUN) --no-dev simledger demo
+	@echo "To put simledger on your path first: source .venv/bin/activate"
 
 test: $(UV)
 	$(RUN) --all-extras pytest --numprocesses 2
