@@ -32,7 +32,7 @@ for who in resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN:
 QUERIES = {
     "runs": "SELECT config ->> 'memory', avg((results ->> 'late_accuracy')::DOUBLE) FROM runs",
     "study_measures": "SELECT condition, measure, avg(value) FROM study_measures",
-    "study_results": "SELECT measure, avg(mean), min(p) FROM study_results",
+    "study_results": "SELECT measure, avg(mean) FROM study_results",
     "round_played": "SELECT round, avg(success::INT) FROM round_played",
 }
 MAXRSS_PER_MB = 2**20 if sys.platform == "darwin" else 2**10

@@ -98,6 +98,10 @@ class Study:
         chosen = baseline or self.manifest.baseline
         return list(self._results.rows(measures or self.measures, chosen))
 
+    def summaries(self) -> list[Row]:
+        """The rows without their comparisons."""
+        return [self._results.row(each, name) for name in self.measures for each in self.conditions]
+
     @property
     def plots(self) -> list[Plot]:
         return self.manifest.plots or [Plot("condition", measure) for measure in self.measures]

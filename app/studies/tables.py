@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, cast
-
-from msgspec.structs import astuple
 
 from simledger.events.shapes import shape_of
 from simledger.projections.database import Table
@@ -21,6 +20,10 @@ _CELL = {
 }
 _CELLS = {**_CELL, "status": "str", "calls": "int", "unusable": "int", "cost": "float"}
 _MEASURES = {**_CELL, "measure": "str", "value": "float"}
+_ALL = Row.__struct_fields__
+_TEST = ("baseline", "pairs", "difference", "difference_low", "difference_high", "p", "p_holm")
+_SUMMARY = [name for name in _ALL if name not in _TEST]
+_COMPARISON = ["study", "measure", "condition", *_TEST]
 
 
 def study_tables(store: Store, runs: Sequence[Recording]) -> dict[str, Table]:
@@ -46,9 +49,18 @@ def study_tables(store: Store, runs: Sequence[Recording]) -> dict[str, Table]:
         "study_measures": Table(
             _MEASURES, lambda: ((*key, *pair) for key, c in cells() for pair in c.measures.items())
         ),
-        "study_results": results_table(lambda: (row for each in studies() for row in each.rows())),
+        # Apart, so that a query of the means need not wait for scipy and the tests.
+        "study_results": results_table(
+            lambda: (row for each in studies() for row in each.summaries()), _SUMMARY
+        ),
+        "study_comparisons": results_table(
+            lambda: (row for each in studies() for row in each.rows() if row.baseline), _COMPARISON
+        ),
     }
 
 
-def results_table(rows: Callable[[], Iterable[Row]]) -> Table:
-    return Table(shape_of(cast(Any, Row)), lambda: map(astuple, rows()))
+def results_table(rows: Callable[[], Iterable[Row]], columns: Sequence[str] = _ALL) -> Table:
+    shapes = shape_of(cast(Any, Row))
+    return Table(
+        {name: shapes[name] for name in columns}, lambda: map(attrgetter(*columns), rows())
+    )

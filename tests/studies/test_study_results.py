@@ -121,6 +121,8 @@ def test_sql_leads_from_a_mean_back_to_its_runs(study):
         "JOIN runs ON list_contains(r.heads, runs.head) GROUP BY ALL ORDER BY ALL"
     )
     assert [row["mean"] for row in rows] == [row["again"] for row in rows] == [2, 20 / 3]
+    joined = "SELECT mean, baseline, p FROM study_results NATURAL JOIN study_comparisons"
+    assert simledger.sql(joined) == [{"mean": 20 / 3, "baseline": "boost=0", "p": 0.25}]
     grouped = simledger.sql(
         "SELECT factors ->> 'boost' AS boost, max(value) AS top FROM study_measures "
         "JOIN study_cells USING (run, factors) WHERE measure = 'score' GROUP BY 1 ORDER BY 1"
