@@ -1,5 +1,6 @@
 """What the advisers and the controller are asked, and the form of their answers."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -32,6 +33,12 @@ _GAME = (
 _ENDINGS = {"goal": "reached the goal", "trap": "fell into a trap", "timeout": "ran out of steps"}
 
 
+def _adviser_named(said: object) -> str | None:
+    """This is only the controller's account, so a loose one must not cost the body its step."""
+    named = ADVISERS.keys() & re.findall(r"[a-z]+", str(said).lower())
+    return named.pop() if len(named) == 1 else None
+
+
 class Advice(BaseModel):
     direction: Annotated[Direction, _ANY_CASE]
     argument: str
@@ -40,7 +47,8 @@ class Advice(BaseModel):
 class Choice(BaseModel):
     direction: Annotated[Direction, _ANY_CASE]
     followed: Annotated[
-        Literal["emotion", "rational", "habit", "risk", "social", "nobody"] | None, _ANY_CASE
+        Literal["emotion", "rational", "habit", "risk", "social", "nobody"] | None,
+        BeforeValidator(_adviser_named),
     ] = None
     reason: str
 

@@ -134,3 +134,11 @@ def test_the_figures_show_the_run(full_run):
     assert f"{full_run.results['pca_variance'][0]:.0%} of variance" in drawn["pca"]
     for name in drawn.keys() - {"routes"}:
         assert all(adviser in drawn[name] for adviser in full_run.results["adoptions"])
+
+
+@pytest.mark.parametrize(
+    ("said", "upheld"), [("The Risk adviser", 1), ("none", None), (["risk", "habit"], None)]
+)
+def test_a_loose_account_of_whom_the_controller_followed_costs_no_step(steer, said, upheld):
+    results = steer("B.G", ["right"], advice={"risk": "right"}, followed=said).results
+    assert (results["stalls"], results["followed_as_said"]) == (0, upheld)
