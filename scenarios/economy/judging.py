@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from simledger import UnusableReply, portable
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.prompts import with_room_for_json
-from simledger.scenarios.economy.tasks import Task
+from simledger.scenarios.economy.tasks import Item, Task
 
 _POINTS = re.compile(r"Points:\s*(\d{1,6}(?:\.\d+)?)\s*,\s*Item:", re.IGNORECASE)
 _BRIEFING = (
@@ -18,21 +17,14 @@ _BRIEFING = (
 )
 
 
-class Item(NamedTuple):
-    """An item with no points is a veto: an answer that meets it scores 0."""
-
-    points: float
-    text: str
-
-
 class Mark(BaseModel):
     met: bool
 
 
 def rubric_of(task: Task) -> Sequence[Item]:
     """The task's own items, or its reference's `Points: 2, Item: ...`, or else that as one item."""
-    if items := [item for item in task.meta.get("items", ()) if isinstance(item, Item)]:
-        return items
+    if task.rubric:
+        return task.rubric
     _, *parts = _POINTS.split(task.reference or "")
     pairs = zip(map(float, parts[::2]), parts[1::2], strict=True)
     items = [Item(points, text.strip()) for points, text in pairs if points]

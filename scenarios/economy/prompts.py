@@ -35,7 +35,8 @@ def to_wake(agent: Agent, question: str, turns: Turns) -> Messages:
 def yes_or_no(text: str) -> bool:
     """The reply's first word or, failing that, its last. Anything else is unreadable."""
     words = re.findall(r"\w+", text.lower())
-    for word in words[:1] + words[-1:]:
+    is_negation = re.match(r"(?i)\W*no[ -](?!i\b)\w", text)  # "No plan exists yet, so yes."
+    for word in words[-1:] if is_negation else words[:1] + words[-1:]:
         if word in ("yes", "no"):
             return bool(word == "yes")
     raise ValueError("neither yes nor no")
@@ -63,7 +64,7 @@ def to_repair(parent: Agent, failure: Transcript | None) -> Messages:
 
 def with_room_for_json(params: dict[str, Any]) -> dict[str, Any]:
     """A cap that suits a short turn would cut off every rewrite and verdict."""
-    if "max_tokens" not in params:
+    if params.get("max_tokens") is None:
         return params
     return params | {"max_tokens": max(params["max_tokens"], _TOKENS_FOR_JSON)}
 

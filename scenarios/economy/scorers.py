@@ -7,7 +7,13 @@ from fractions import Fraction
 
 from simledger import EffectFailed
 from simledger.scenarios.economy import judging
-from simledger.scenarios.economy.answers import as_number, bare, final_answer, number_given
+from simledger.scenarios.economy.answers import (
+    as_latex,
+    as_number,
+    bare,
+    final_answer,
+    number_given,
+)
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.equivalence import equivalent
 
@@ -31,7 +37,7 @@ def choose(setting: str, reference: str | None, place: str) -> str:
     if reference is None or setting in ("exact", "maths", "judge"):
         return setting
     is_number = as_number(reference) is not None
-    if not is_number and re.fullmatch(r"[-−]?[\d. \xa0]*\d,\d+", reference):
+    if not is_number and re.fullmatch(r"[-−$€£\s]*[\d.\s]*\d,\d+\s?[%$€£]?", reference):
         raise ValueError(
             f"{place}: the answer {reference!r} may have a decimal comma. "
             "Write it with a point, or compare it as text with --set scorer=exact"
@@ -62,8 +68,8 @@ async def score(episode: Episode) -> Score:
     if task.scorer == "maths":
         return await _by_maths(episode, task.reference, answer, is_marked=bool(marked))
     if task.scorer == "numeric":
-        tolerance = Fraction(str(task.meta.get("tolerance", 0)))
-        right = _is_near(task.reference, number_given(answer, is_marked=bool(marked)), tolerance)
+        given = number_given(answer, is_marked=bool(marked))
+        right = _is_near(task.reference, given, task.tolerance)
     else:
         right = bare(task.reference) in (bare(answer), bare(answer.splitlines()[-1]))
     return Score(float(right), answer, task.scorer)
@@ -81,9 +87,12 @@ def _is_near(reference: str, given: Fraction | None, tolerance: Fraction) -> boo
 async def _by_maths(episode: Episode, reference: str, answer: str, *, is_marked: bool) -> Score:
     if _INTEGER.fullmatch(reference) and _INTEGER.fullmatch(answer):  # no need to start sympy
         return Score(float(int(reference) == int(answer)), answer, "maths")
+    if reference.startswith("\\text") and bare(reference) == bare(answer):  # a word is no formula
+        return Score(1.0, answer, "maths")
+    given = as_latex(answer) if is_marked else answer
     try:
         verdict = await episode.run.effect(
-            equivalent, reference, answer, is_marked, causes=episode.turns[-1:]
+            equivalent, reference, given, is_marked, causes=episode.turns[-1:]
         )
     except EffectFailed as failure:
         return Score(None, answer, "maths", [failure.seq])

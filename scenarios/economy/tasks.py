@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from hashlib import sha256
 from itertools import cycle, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from simledger import Stream
-from simledger.scenarios.economy.tables import MissingColumn, Row, read_table
+from simledger.scenarios.economy.tables import MissingColumn, Row, plain_name, read_table
 
 if TYPE_CHECKING:
     from simledger.scenarios.economy.config import Settings
@@ -25,11 +26,22 @@ _OPTIONAL = {"id": ("id", "task_id", "question_id", "unique_id", "uid")}
 _SPLITS = {"train": "train", "training": "train"} | dict.fromkeys(
     ("test", "testing", "eval", "dev", "val", "valid", "validation"), "test"
 )
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
+
+
+class Item(NamedTuple):
+    """A line of a rubric. One with no points is a veto: an answer that meets it scores 0."""
+
+    points: float
+    text: str
 
 
 @dataclass(frozen=True)
 class Task:
-    """Agents see only `prompt`. Tasks of one `group` go to the same side of the split."""
+    """Agents see only `prompt`. Tasks of one `group` go to the same side of the split.
+
+    `meta` is the domain's own. `tolerance` is for the numeric scorer, and `rubric` for the judge.
+    """
 
     id: str
     prompt: str
@@ -39,6 +51,8 @@ class Task:
     split: str = ""
     scorer: str = "exact"
     meta: Mapping[str, Any] = field(default_factory=dict)
+    tolerance: Fraction = Fraction(0)
+    rubric: Sequence[Item] = ()
 
 
 def fingerprint(question: str) -> str:
@@ -48,14 +62,24 @@ def fingerprint(question: str) -> str:
 
 def question_rows(text: str, settings: "Settings") -> list[Row]:
     """The rows of a question file. Only a frozen run may do without answers."""
-    question = {"question": [settings.question_column] if settings.question_column else _QUESTION}
-    answer = {"answer": [settings.answer_column] if settings.answer_column else _ANSWER}
+    asked, answered = settings.question_column, settings.answer_column
+    if asked and answered and plain_name(asked) == plain_name(answered):
+        raise ValueError("question_column and answer_column are one column. Change either")
+    question = {"question": [asked] if asked else _other_than(answered, _QUESTION)}
+    answer = {"answer": [answered] if answered else _other_than(asked, _ANSWER)}
     try:
-        if settings.population and not settings.answer_column:
-            return read_table(text, question, answer | _OPTIONAL)
-        return read_table(text, question | answer, _OPTIONAL)
+        if settings.population and not answered:
+            rows = read_table(text, question, answer | _OPTIONAL)
+        else:
+            rows = read_table(text, question | answer, _OPTIONAL)
     except MissingColumn as missing:
         raise ValueError(f"{missing}, or name it with --set {missing.column}_column=NAME") from None
+    if not asked and {"a", "b", "c"} <= rows[0].cells.keys():
+        raise ValueError(
+            "the columns A, B and C look like choices, which agents would not see. Put them in "
+            "the question's cell, and delete those columns"
+        )
+    return rows
 
 
 def task_of(row: Row) -> Task:
@@ -64,6 +88,8 @@ def task_of(row: Row) -> Task:
         raise ValueError(f"{row.place}: the question is over {MAX_QUESTION_LENGTH:,} characters")
     if split and split not in _SPLITS:
         raise ValueError(f"{row.place}: the split is {split!r:.40}. Write train or test")
+    if _SPREADSHEET_ERROR.fullmatch(answer := row.text("answer")):
+        raise ValueError(f"{row.place}: the answer is the error {answer}. Mend its formula")
     if context := row.text("context"):
         prompt = f"{context}\n\n{prompt}"
     level = re.search(r"\d{1,9}", row.text("level"))
@@ -112,6 +138,11 @@ def schedule(train: Sequence[Task], episodes: int, order: str) -> list[Task]:
     if order == "shuffled":
         return chosen
     return sorted(chosen, key=lambda task: task.level if order == "easy_first" else -task.level)
+
+
+def _other_than(taken: str | None, names: Sequence[str]) -> list[str]:
+    """A column that the user has named for one use is never found for the other."""
+    return [name for name in names if name != plain_name(taken or "")]
 
 
 def _side_key(task: Task) -> str:

@@ -53,8 +53,7 @@ class Society:
     def __init__(self, run: Run, settings: Settings) -> None:
         self.run, self.domain, self.team = run, settings.make_domain(), run.view(Team)
         self.opened = run.emit(settings.terms())
-        given = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
-        self.params = {name: value for name, value in given.items() if value is not None}
+        self.params = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
 
     def found(self, roles: Sequence[Role], *, endowed: bool) -> None:
         for role in roles:

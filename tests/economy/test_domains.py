@@ -126,7 +126,7 @@ def test_tatqa_gives_its_arithmetic_questions_split_by_report(public_data):
 def test_the_finance_agent_benchmark_gives_its_rubrics(public_data):
     text = (public_data / "finance_agent/public.csv").read_text()
     tasks = Config(domain="finance").make_domain().read(text)
-    points = [item.points for task in tasks for item in task.meta["items"]]
+    points = [item.points for task in tasks for item in task.rubric]
     assert (len(tasks), points.count(1), points.count(0)) == (50, 200, 50)
 
 
@@ -209,3 +209,29 @@ def test_records_pay_one_and_then_a_half():
     paid = run.sql("SELECT amount FROM money_transferred WHERE reason = 'reward' ORDER BY seq")
     assert [row["amount"] for row in paid] == [500_000 * (n + 1) for n in records if n] != []
     assert run.results["edp"] < run.results["naive_edp"]
+
+
+def test_two_tatqa_files_are_told_apart_by_their_reports_and_not_by_their_lines():
+    Path("other").write_text(json.dumps(REPORT | {"paragraphs": [{"text": "Staff left."}]}))
+    assert record("finance", test_tasks="other").results["test_score"] == 1
+    Path("again").write_text("\n" + json.dumps(REPORT))
+    with pytest.raises(ValueError, match="repeats the training task"):
+        Config(domain="finance", tasks="given/tasks", test_tasks="again")
+
+
+def test_a_finance_role_uses_the_line_for_its_own_tool():
+    def model(request):
+        if request.role == "waker":
+            return "yes" if "You are the calculator" in request.prompt else "no"
+        return "Search: fees\n**Calculate:**\n1,250.5 - 1,000"
+
+    run = record("finance", model, episodes=1, max_steps=2)
+    assert next(run.events(ActionTaken)).data.text.endswith("Result: 250.5")
+
+
+def test_a_lone_agent_s_answer_beside_a_tool_stands_at_the_last_step():
+    Path("test").write_text(json.dumps(REPORT | {"paragraphs": []}))
+    reply = "Calculate: 1250.5 - 1000\nFinal answer: 250.5"
+    run = record("finance", lambda _: reply, test_tasks="test", single_agent=True, max_steps=2)
+    assert [turn.data.final for turn in run.events(ActionTaken)] == [False, True]
+    assert run.results["test_score"] == 1

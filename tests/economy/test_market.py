@@ -241,3 +241,14 @@ def test_training_follows_the_levels(order, reverse):
 )
 def test_impossible_settings_are_refused(cli, setting, words):
     assert words in cli("run economy --set", setting, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("reply", "wakes"),
+    [("No plan exists yet, so yes.", True), ("No, though yes later", False), ("**Yes**", True)],
+)
+def test_a_wordy_wake_up_is_read_by_its_meaning(serve, reply, wakes):
+    config = {"episodes": 0, "test_size": 1, "max_steps": 2}
+    run = simledger.record("economy", config=config, model="m", base_url=serve(lambda _: reply).url)
+    first = run[run.seqs("agents.woken")[0]].data
+    assert (bool(first["eligible"]), list(first["unreadable"])) == (wakes, [])

@@ -59,6 +59,20 @@ def test_other_columns_can_be_named():
     assert read(text, question_column="frage", answer_column="Lösung") == [("Wer?", "ich")]
 
 
+def test_one_column_is_never_both_question_and_answer():
+    assert read("target,output\nchat,cat\n", question_column="Target") == [("chat", "cat")]
+    with pytest.raises(ValueError, match="are one column"):
+        read("x,y\n1,2\n", question_column="x", answer_column="X")
+
+
+def test_a_row_s_own_meta_does_not_steer_its_scorer():
+    row = {"question": "2 + 2?", "answer": 5, "meta": {"tolerance": "low", "items": None}}
+    Path("tasks").write_text(json.dumps(row))
+    for scorer in ("auto", "judge"):
+        run = simledger.record("economy", config={"tasks": "tasks", "scorer": scorer})
+        assert run.results["train_score"] == 0
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -71,6 +85,10 @@ def test_other_columns_can_be_named():
         ("question,answer,Answer\nA?,1,2\n", "two columns are headed"),
         ("question;answer\nA?;3,5\n", "row 2: the answer '3,5' may have a decimal comma"),
         ("question,answer,split\nA?,1,train\n a? ,1,test\n", "'row 3' repeats the training task"),
+        ("question;answer\nA?;0,125\n", "row 2: the answer '0,125' may have a decimal comma"),
+        ("question;answer\nA?;12,50 €\n", "may have a decimal comma"),
+        ("question,answer\nA?,#DIV/0!\n", "row 2: the answer is the error #DIV/0!"),
+        ("question,A,B,C,correct\nWhich?,x,y,z,B\n", "look like choices"),
         ("question,answer,split\nA?,1,later\n", "Write train or test"),
         ('{"question": "A?", "answer": 1}\n{"question": "B?"}', "line 2: there is no answer"),
         ('{"question": "A?", "answer": 1}\n{"question": ', "line 2 is not JSON"),
@@ -138,6 +156,31 @@ def test_text_and_numbers_are_scored_by_what_the_reference_is():
     )
 
 
+def test_an_answer_is_read_however_a_model_writes_it():
+    right = [
+        ("-5", r"-\$5"),
+        ("-5", "–5"),
+        ("-5", "- 5"),
+        ("-0.5", r"\frac{-1}{2}"),
+        ("1200", r"$\boxed{1,\!200}$"),
+        ("1200", "1\u202f200"),
+        ("12.50 €", "12.5"),
+        ("42", "\n```text\n42\n```"),
+        ("42", "**42**, as shown!"),
+        ("Paris", r"\boxed{\text{Paris}}"),
+        ("B", "$B$"),
+    ]
+    wrong = [
+        *(("5", each) for each in (r"-\$5", "–5", r"\sqrt{5}", "sqrt(5)", "not 5", "x <= 5")),
+        *(("5", each) for each in ("5 or maybe 6", "5% or 6%", "5²", "5:30", "5 1/2", "5**2")),
+        ("23", "2**3"),
+        ("51/2", r"5\frac{1}{2}"),
+        ("*", "."),
+    ]
+    cases = [(*pair, 1) for pair in right] + [(*pair, 0) for pair in wrong]
+    check([(reference, f"Final answer: {given}", score) for reference, given, score in cases])
+
+
 def test_the_maths_scorer():
     check(
         [
@@ -149,6 +192,15 @@ def test_the_maths_scorer():
             ("(x+1)^2", "Final answer: $x^2 + 2x + 1$", 1),
             ("5", "\\boxed{5}\nSo the answer is correct.", 1),
             ("5", "Final answer: unknown", 0),
+            (r"\text{Evelyn}", "Final answer: Evelyn", 1),
+            (r"\text{east}", "Final answer: west", 0),
+            ("2", "Final answer: 2 sqrt(5)", 0),
+            (r"2\sqrt{5}", "Final answer: 2 sqrt(5)", 1),
+            (r"\sqrt{5}", "Final answer: √5", 1),
+            ("8", "Final answer: 2**3", 1),
+            ("-5", "Final answer: –5", 1),
+            ("18", "Final answer: `18`", 1),
+            ("18", "Final answer: 18 (9 eggs at 2 each)", 1),
         ],
         scorer="maths",
     )

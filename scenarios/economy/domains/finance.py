@@ -5,18 +5,19 @@ import re
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from simledger import Stream
+from simledger.scenarios.economy.answers import final_answer
 from simledger.scenarios.economy.calculator import calculate, spelt
 from simledger.scenarios.economy.domain import FINAL_LINE, Action, Domain, Role
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.judging import Item
-from simledger.scenarios.economy.state import Agent
+from simledger.scenarios.economy.state import Agent, Team
 from simledger.scenarios.economy.tables import Row, json_rows
-from simledger.scenarios.economy.tasks import Task, refuse_duplicates
+from simledger.scenarios.economy.tasks import Item, Task, fingerprint, refuse_duplicates
 
-_TOLERANCE = "0.01"
+_TOLERANCE = Fraction("0.01")
 _PARAGRAPHS_FOUND = 2
 _SCALES = {"thousand": "thousands", "million": "millions", "billion": "billions"}
 _HOW_TO = {
@@ -25,7 +26,7 @@ _HOW_TO = {
     "calculator": "To calculate, write a line 'Calculate: ' and an expression of numbers.",
 }
 _TOOL_OF = {"searcher": "search", "reader": "table", "calculator": "calculate"}
-_COMMAND = re.compile(r"^\W*(search|table|calculate)[* ]*:[* ]*(.*)", re.IGNORECASE | re.MULTILINE)
+_COMMAND = re.compile(r"^\W*(search|table|calculate)[* ]*:[*\s]*(.*)", re.I | re.MULTILINE)
 _LINES = ("revenue", "payroll", "rent", "interest", "marketing", "freight", "research", "tax")
 
 
@@ -64,20 +65,22 @@ class Finance(Domain):
     def adapt(self, task: Task, row: Row) -> Task:
         """A row with a rubric, as in the Finance Agent Benchmark, goes to the judge."""
         if row.cells.get("rubric") and self.settings.scorer in ("auto", "judge"):
-            return replace(task, scorer="judge", meta={"items": _rubric(row)})
-        return replace(super().adapt(task, row), meta={"tolerance": _TOLERANCE})
+            return replace(task, scorer="judge", rubric=_rubric(row))
+        return replace(super().adapt(task, row), tolerance=_TOLERANCE)
 
     def generate(self, stream: Stream) -> list[Task]:
         return [task for n in range(1, 41) for task in _invented_report(f"report {n}", stream)]
 
     async def act(self, agent: Agent, episode: Episode) -> Action:
         said = await episode.ask(agent)
-        command, tool = _COMMAND.search(said.value), _TOOL_OF.get(agent.role)
-        if agent.role == self.solo.name and command:
-            tool = command[1].lower()
+        commands = [(name.lower(), request) for name, request in _COMMAND.findall(said.value)]
+        tool = _TOOL_OF.get(agent.role)
+        if agent.role == self.solo.name and commands and not _has_last_word(said.value, episode):
+            tool = commands[0][0]
         if tool is None:
             return Action(said.value, [said.seq], final=True)
-        request, causes = command[2] if command else said.value, [said.seq]
+        request = next((request for name, request in commands if name == tool), said.value)
+        causes = [said.seq]
         if tool == "search":
             paragraphs = episode.task.meta.get("paragraphs", [])
             found = await episode.run.effect(
@@ -96,7 +99,6 @@ class Finance(Domain):
             meta = {
                 "table": [list(map(str, row)) for row in report.cells["table"]["table"]],
                 "paragraphs": [str(each["text"]) for each in report.cells["paragraphs"]],
-                "tolerance": _TOLERANCE,
             }
             rows = [
                 Row(f"{report.place}, question {n}", question)
@@ -105,11 +107,11 @@ class Finance(Domain):
             ]
         except (KeyError, TypeError) as error:
             raise ValueError(f"{report.place} is not in TAT-QA's form ({error!r})") from None
-        found = []
+        found, group = [], fingerprint(json.dumps(meta))  # a report is known by what it says
         for row in rows:
             prompt = _in_scale(row.filled("question"), row.text("scale"))
             task = Task(row.text("uid") or row.place, prompt, row.filled("answer"))
-            task = replace(super().adapt(task, row), group=report.place, meta=meta)
+            task = replace(super().adapt(task, row), group=group, meta=meta, tolerance=_TOLERANCE)
             found.append((row, task))
         return found
 
@@ -127,6 +129,12 @@ def search(paragraphs: list[str], query: str) -> list[str]:
             (words, _PARAGRAPHS_FOUND),
         )
         return [text for (text,) in found]
+
+
+def _has_last_word(reply: str, episode: Episode) -> bool:
+    """At the last step no turn is left to use a tool's result, so an answer beside it stands."""
+    is_last = len(episode.turns) + 1 == episode.run.view(Team).terms.max_steps
+    return is_last and final_answer(reply) is not None
 
 
 def _calculated(expression: str) -> str:
@@ -177,7 +185,6 @@ def _invented_report(name: str, stream: Stream) -> list[Task]:
             "All amounts are in millions.",
             f"The {told} was {figures[told][0]} in {year} and {figures[told][1]} in {year - 1}.",
         ],
-        "tolerance": _TOLERANCE,
     }
     tasks = []
     for line, (now, then) in figures.items():
@@ -190,5 +197,6 @@ def _invented_report(name: str, stream: Stream) -> list[Task]:
         question = f"In {name}, what is the {asked} {line} from {year - 1} to {year}?"
         prompt = _in_scale(question, "percent" if "percentage" in asked else "million")
         answer = spelt(calculate(formulas[asked]))
-        tasks.append(Task(f"{name}, {line}", prompt, answer, 0, name, "", "numeric", meta))
+        task = Task(f"{name}, {line}", prompt, answer, group=name, scorer="numeric")
+        tasks.append(replace(task, meta=meta, tolerance=_TOLERANCE))
     return tasks

@@ -29,9 +29,8 @@ def run_program(program: str, prices: Prices, broadcasts: list[Broadcast]) -> Ou
             for broadcast in broadcasts:
                 try:
                     plan = _plan(pool, program, prices, broadcast)
-                except (
-                    MontyCrashedError
-                ):  # Ctrl-C kills the worker too, and the program is not to blame
+                except MontyCrashedError:
+                    # Ctrl-C kills the worker too, and the program is not to blame.
                     plan = _plan(pool, program, prices, broadcast)
                 costs.append(cost_of(plan, broadcast, prices))
     except (MontyError, BrokenPlan) as error:

@@ -7,13 +7,8 @@ from simledger import Request
 from simledger.scenarios.economy.players import accelerator, cloudcast, finance, maths, research
 from simledger.scenarios.economy.players.reading import Scene, scene_of, words_in
 
-_PLAYERS = (
-    cloudcast,
-    accelerator,
-    finance,
-    research,
-    maths,
-)  # the first that knows the scene plays
+# The first that knows the scene plays.
+_PLAYERS = (cloudcast, accelerator, finance, research, maths)
 _OVERLAP = 0.6
 
 
