@@ -5,7 +5,7 @@ UV := .tools/bin/uv
 RUN := $(UV) run --python $(PYTHON)
 export MODELS
 
-.PHONY: demo test test-live lint bench
+.PHONY: demo test test-crashes test-live lint bench
 
 demo: $(UV)
 	$(RUN) --no-dev simledger demo
@@ -13,6 +13,9 @@ demo: $(UV)
 
 test: $(UV)
 	$(RUN) --all-extras pytest --numprocesses 2
+
+test-crashes: $(UV)
+	$(RUN) --all-extras pytest --numprocesses 2 -m crashes tests/test_kills.py
 
 test-live: $(UV) $(MODELS)/llama/bin/llama-server $(MODELS)/smollm2-135m.gguf chromium
 	$(RUN) --all-extras --group live pytest -m live tests/live

@@ -10,11 +10,11 @@ from typer import Argument, Exit, Option
 from simledger import api
 from simledger.cli import options as flags
 from simledger.cli.displays import say_comparison, say_differences, say_explanation
-from simledger.cli.options import Format, access_from, models_from
+from simledger.cli.options import Format, models_from
 from simledger.cli.study_displays import say_audit
 from simledger.cli.studying import study_called
 from simledger.cli.terminal import progress, say, say_json, say_table
-from simledger.engine.access import Access
+from simledger.engine.access import AccessOptions
 from simledger.events.errors import BadInput
 from simledger.studies import Study, replay_study, verify_study
 from simledger.studies.audit import StudyAudit
@@ -72,7 +72,9 @@ def verify(
     raise Exit(0 if report else 1)
 
 
+@flags.asking_models
 def why(
+    access: AccessOptions,
     run: flags.RunArgument,
     subject: Annotated[str, Argument(help="An event's seq, or an edit's or an agent's id.")],
     what_if: Annotated[
@@ -81,15 +83,7 @@ def why(
     name: flags.NameFlag = None,
     scenario: flags.ScenarioFlag = None,
     model: flags.ModelFlag = None,
-    base_url: flags.BaseUrlFlag = None,
     switch_endpoint: flags.SwitchFlag = False,
-    api_key_env: flags.KeyEnvFlag = None,
-    concurrency: flags.ConcurrencyFlag = Access.concurrency,
-    max_calls: flags.MaxCallsFlag = None,
-    budget: flags.BudgetFlag = None,
-    price: flags.PriceFlag = None,
-    timeout: flags.TimeoutFlag = Access.timeout_s,
-    retries: flags.RetriesFlag = Access.retries,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
@@ -97,9 +91,8 @@ def why(
     recorded = api.load(run, store=store)
     explanation, other = api.why(recorded, subject, scenario=scenario), None
     if what_if and not explanation.disagreements:
-        limits = (concurrency, max_calls, budget, price, timeout, retries)
-        access = access_from(base_url, api_key_env, *limits)
-        with progress() as access["progress"]:
+        with progress() as show:
+            access["progress"] = show
             other = api.what_if(
                 run,
                 subject,

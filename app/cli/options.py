@@ -1,13 +1,16 @@
 """The arguments and flags that commands share, and how their text is read."""
 
 import tomllib
+from collections.abc import Callable
 from enum import StrEnum
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from simledger.engine.access import AccessOptions
+from simledger.engine.access import Access, AccessOptions
 from simledger.engine.input_file import InputFile
 from simledger.engine.models.roster import DEFAULT_ROLE
 from simledger.events.errors import BadInput
@@ -41,36 +44,34 @@ ModelFlag = Annotated[
 EmbedderFlag = Annotated[
     str | None, _option("--embedder", "NAME", "lexical, all-MiniLM-L6-v2, or one on the server.")
 ]
-BaseUrlFlag = Annotated[str | None, _option("--base-url", "URL", "An OpenAI-compatible server.")]
-KeyEnvFlag = Annotated[
-    str | None, _option("--api-key-env", "VAR", "The variable that holds that server's key.")
-]
-ConcurrencyFlag = Annotated[
-    int, Option("--concurrency", metavar="N", help="Calls in flight at once.")
-]
-MaxCallsFlag = Annotated[int | None, _option("--max-calls", "N", "Stop before call N + 1.")]
-BudgetFlag = Annotated[float | None, _option("--budget", "USD", "Stop before spending more.")]
-PriceFlag = Annotated[
-    list[str] | None, _option("--price", "MODEL=IN,OUT", "Dollars for a million tokens.")
-]
-TimeoutFlag = Annotated[
-    float, Option("--timeout", metavar="S", help="Seconds to wait for a reply.")
-]
-RetriesFlag = Annotated[int, Option("--retries", metavar="N", help="Retries of a failing call.")]
 SwitchFlag = Annotated[
     bool, Option("--switch-endpoint", help="The same models are now at another endpoint.")
 ]
 
 
-def access_from(
-    base_url: str | None,
-    api_key_env: str | None,
-    concurrency: int,
-    max_calls: int | None,
-    budget: float | None,
-    price: list[str] | None,
-    timeout_s: float,
-    retries: int,
+def _access(
+    base_url: Annotated[
+        str | None, _option("--base-url", "URL", "An OpenAI-compatible server.")
+    ] = None,
+    api_key_env: Annotated[
+        str | None, _option("--api-key-env", "VAR", "The variable that holds that server's key.")
+    ] = None,
+    concurrency: Annotated[
+        int, Option(metavar="N", help="Calls in flight at once.")
+    ] = Access.concurrency,
+    max_calls: Annotated[int | None, _option("--max-calls", "N", "Stop before call N + 1.")] = None,
+    budget: Annotated[
+        float | None, _option("--budget", "USD", "Stop before spending more.")
+    ] = None,
+    price: Annotated[
+        list[str] | None, _option("--price", "MODEL=IN,OUT", "Dollars for a million tokens.")
+    ] = None,
+    timeout: Annotated[
+        float, Option(metavar="S", help="Seconds to wait for a reply.")
+    ] = Access.timeout_s,
+    retries: Annotated[
+        int, Option(metavar="N", help="Retries of a failing call.")
+    ] = Access.retries,
 ) -> AccessOptions:
     return AccessOptions(
         base_url=base_url,
@@ -79,9 +80,23 @@ def access_from(
         max_calls=max_calls,
         budget=budget,
         prices=dict(map(_price, price or ())),
-        timeout_s=timeout_s,
+        timeout_s=timeout,
         retries=retries,
     )
+
+
+def asking_models(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of `_access`. Their values come as its first argument."""
+    shared = signature(_access).parameters
+
+    @wraps(command)
+    def with_access(**given: Any) -> None:
+        command(_access(**{name: given.pop(name) for name in shared}), **given)
+
+    _, *own = signature(command).parameters.values()
+    vars(with_access)["__signature__"] = Signature([*own, *shared.values()])
+    with_access.__annotations__ = {each.name: each.annotation for each in (*own, *shared.values())}
+    return with_access
 
 
 def settings_from(file: Path | None, assignments: list[str] | None) -> dict[str, Any]:

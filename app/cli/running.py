@@ -7,13 +7,15 @@ from typer import Argument, Option
 from simledger import api
 from simledger.cli import options as flags
 from simledger.cli.displays import say_outcome
-from simledger.cli.options import Format, access_from, models_from, settings_from, split
+from simledger.cli.options import Format, models_from, settings_from, split
 from simledger.cli.terminal import progress
-from simledger.engine.access import Access
+from simledger.engine.access import AccessOptions
 from simledger.events.errors import BadInput
 
 
+@flags.asking_models
 def run(
+    access: AccessOptions,
     scenario: Annotated[str, Argument(help="An installed scenario's name, or a .py file.")],
     name: flags.NameFlag = None,
     seed: Annotated[int, Option(metavar="N", help="Every draw derives from it.")] = 0,
@@ -21,22 +23,12 @@ def run(
     config: flags.ConfigFlag = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
-    base_url: flags.BaseUrlFlag = None,
-    api_key_env: flags.KeyEnvFlag = None,
-    concurrency: flags.ConcurrencyFlag = Access.concurrency,
-    max_calls: flags.MaxCallsFlag = None,
-    budget: flags.BudgetFlag = None,
-    price: flags.PriceFlag = None,
-    timeout: flags.TimeoutFlag = Access.timeout_s,
-    retries: flags.RetriesFlag = Access.retries,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Record a new run of a scenario."""
-    access = access_from(
-        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
-    )
-    with progress() as access["progress"]:
+    with progress() as show:
+        access["progress"] = show
         recorded = api.record(
             scenario,
             config=settings_from(config, set_),
@@ -50,28 +42,20 @@ def run(
     say_outcome(recorded, format)
 
 
+@flags.asking_models
 def resume(
+    access: AccessOptions,
     run: flags.RunArgument,
     scenario: flags.ScenarioFlag = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
-    base_url: flags.BaseUrlFlag = None,
     switch_endpoint: flags.SwitchFlag = False,
-    api_key_env: flags.KeyEnvFlag = None,
-    concurrency: flags.ConcurrencyFlag = Access.concurrency,
-    max_calls: flags.MaxCallsFlag = None,
-    budget: flags.BudgetFlag = None,
-    price: flags.PriceFlag = None,
-    timeout: flags.TimeoutFlag = Access.timeout_s,
-    retries: flags.RetriesFlag = Access.retries,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Continue a stopped run, paying for no reply twice."""
-    access = access_from(
-        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
-    )
-    with progress() as access["progress"]:
+    with progress() as show:
+        access["progress"] = show
         resumed = api.resume(
             run,
             scenario=scenario,
@@ -84,7 +68,9 @@ def resume(
     say_outcome(resumed, format)
 
 
+@flags.asking_models
 def fork(
+    access: AccessOptions,
     run: flags.RunArgument,
     name: flags.NameFlag = None,
     set_: flags.SetFlag = None,
@@ -97,15 +83,7 @@ def fork(
     flip: Annotated[list[int] | None, Option(metavar="SEQ", help="Reverse one decision.")] = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
-    base_url: flags.BaseUrlFlag = None,
     switch_endpoint: flags.SwitchFlag = False,
-    api_key_env: flags.KeyEnvFlag = None,
-    concurrency: flags.ConcurrencyFlag = Access.concurrency,
-    max_calls: flags.MaxCallsFlag = None,
-    budget: flags.BudgetFlag = None,
-    price: flags.PriceFlag = None,
-    timeout: flags.TimeoutFlag = Access.timeout_s,
-    retries: flags.RetriesFlag = Access.retries,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
@@ -114,10 +92,8 @@ def fork(
         raise BadInput(
             "Give one --reply or --flip: the runs part at it. Fork the fork for the next."
         )
-    access = access_from(
-        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
-    )
-    with progress() as access["progress"]:
+    with progress() as show:
+        access["progress"] = show
         forked = api.fork(
             run,
             name=name,

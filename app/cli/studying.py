@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from simledger import studies
 from simledger.cli import options as flags
-from simledger.cli.options import access_from, models_from, settings_from, split
+from simledger.cli.options import models_from, settings_from, split
 from simledger.cli.study_displays import (
     StudyFormat,
     format_for,
@@ -19,7 +19,7 @@ from simledger.cli.study_displays import (
     say_shipped,
     write_results,
 )
-from simledger.engine.access import Access, dollars
+from simledger.engine.access import AccessOptions, dollars
 from simledger.events.errors import BadInput
 from simledger.replay.store import Store
 from simledger.studies.coordinator import Progress
@@ -35,7 +35,9 @@ TableFormatFlag = Annotated[
 OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write the table here.")]
 
 
+@flags.asking_models
 def sweep(
+    access: AccessOptions,
     study: Annotated[
         str | None, Argument(help="A TOML file, or a shipped study. With none, lists those.")
     ] = None,
@@ -60,15 +62,7 @@ def sweep(
     retry_failed: Annotated[
         bool, Option("--retry-failed", help="Run failed cells again, with their paid replies.")
     ] = False,
-    base_url: flags.BaseUrlFlag = None,
     switch_endpoint: flags.SwitchFlag = False,
-    api_key_env: flags.KeyEnvFlag = None,
-    concurrency: flags.ConcurrencyFlag = Access.concurrency,
-    max_calls: flags.MaxCallsFlag = None,
-    budget: flags.BudgetFlag = None,
-    price: flags.PriceFlag = None,
-    timeout: flags.TimeoutFlag = Access.timeout_s,
-    retries: flags.RetriesFlag = Access.retries,
     store: flags.StoreFlag = None,
     format: TableFormatFlag = None,
     out: OutFlag = None,
@@ -82,13 +76,16 @@ def sweep(
         return
     config, models = settings_from(None, set_), models_from(model)
     changes = Changes(name=name, config=config, seeds=seeds, model=models, embedder=embedder)
-    access: Any = access_from(
-        base_url, api_key_env, concurrency, max_calls, budget, price, timeout, retries
-    )
     if dry_run:
         with redirect_stdout(sys.stderr):
-            where = {"store": store, "base_url": base_url, "prices": access["prices"]}
-            estimate = studies.estimate(study, workers=workers, **where, **changes)
+            estimate = studies.estimate(
+                study,
+                workers=workers,
+                store=store,
+                base_url=access["base_url"],
+                prices=access["prices"],
+                **changes,
+            )
         say_estimate(estimate, chosen)
         return
     try:
@@ -102,7 +99,7 @@ def sweep(
                 store=store,
                 progress=show,
                 **changes,
-                **access,
+                **dict[str, Any](access),
             )
     except StudyStopped as stop:
         write_results(stop.study, stop.study.rows(), chosen, out)

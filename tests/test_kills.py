@@ -1,4 +1,4 @@
-"""What must hold for every built-in scenario."""
+"""Every built-in scenario survives kill -9, again and again."""
 
 import json
 import multiprocessing
@@ -14,6 +14,8 @@ from fake_server import completion
 
 import simledger
 from simledger.registry import find
+
+pytestmark = pytest.mark.crashes
 
 SMALL = {
     "skills": {"generations": 1, "type_bins": 4, "measure_bins": 4, "episodes": 2},
