@@ -32,7 +32,7 @@ _SPELLINGS = (
 
 def final_answer(text: str) -> str | None:
     """What the last box holds, or what follows the last mark such as `Final answer:`."""
-    marks, box = list(_MARK.finditer(text)), _last_box(text)
+    marks, box = list(_MARK.finditer(text)), last_box(text)
     if box is not None and (not marks or text.rfind("\\boxed") >= marks[-1].end()):
         return box
     if not (marks := marks or list(_WEAK_MARK.finditer(text))):
@@ -54,7 +54,7 @@ def bare(text: str) -> str:
 def as_latex(answer: str) -> str:
     """A marked answer less its Markdown and any aside, with its roots and powers in LaTeX."""
     text = re.sub(r"^([*`])(.+)\1\.?$", r"\2", answer).replace("–", "-").replace("**", "^")
-    text = re.sub(r"(?<=\S) \([^()]*[A-Za-z]{3} [^()]*\)", "", text)
+    text = re.sub(r"(?<=\S) \([^()]{0,99}[A-Za-z]{3} [^()]{0,99}\)", "", text)
     text = re.sub(r"(?:(?<!\\)sqrt|√)\(([^()]*)\)", r"\\sqrt{\1}", text)
     return re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
 
@@ -92,7 +92,7 @@ def _value(found: re.Match[str]) -> Fraction:
     return -size if found["sign"] == "-" else size
 
 
-def _last_box(text: str) -> str | None:
+def last_box(text: str) -> str | None:
     start, depth = text.rfind("\\boxed{"), 0
     for brace in re.finditer(r"\\.|[{}]", text[start:]) if start >= 0 else ():
         depth += {"{": 1, "}": -1}.get(brace[0], 0)

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from pydantic import Field, ValidationInfo, model_validator
 
 from simledger import InputFile, Stream
-from simledger.scenarios.economy import presets
+from simledger.scenarios.economy import presets, scorers
 from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.domains import DOMAINS
 from simledger.scenarios.economy.events import Terms
@@ -64,7 +64,7 @@ class Settings(Switches):
         domain = self.make_domain()
         if self.question is not None:
             return [], [domain.adapt(Task("question", self.question), Row("question", {}))]
-        tasks = _read(domain, "tasks", self.tasks) if self.tasks else domain.generate(stream)
+        tasks = _read(domain, "tasks", self.tasks) if self.tasks else _generate(domain, stream)
         if self.population and (self.tasks or not domain.holds_out):
             return [], [task for task in tasks if task.split == "test"] or tasks
         if not domain.holds_out:
@@ -156,6 +156,16 @@ def _read(domain: Domain, setting: str, file: InputFile) -> list[Task]:
         return domain.read(file.text)
     except ValueError as error:
         raise ValueError(f"{setting}: {error}") from None
+
+
+def _generate(domain: Domain, stream: Stream) -> list[Task]:
+    tasks, forced = domain.generate(stream), domain.settings.scorer
+    if forced == "auto":
+        return tasks
+    return [
+        replace(task, scorer=scorers.choose(forced, task.reference, Row(task.id, {})))
+        for task in tasks
+    ]
 
 
 def _check_team(team: TeamFile, domain: Domain) -> None:

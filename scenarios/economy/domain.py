@@ -62,7 +62,7 @@ class Domain:
 
     def adapt(self, task: Task, row: Row) -> Task:
         """Finish a task that `read` found in this row, by choosing its scorer."""
-        return replace(task, scorer=scorers.choose(self.settings.scorer, task.reference, row.place))
+        return replace(task, scorer=scorers.choose(self.settings.scorer, task.reference, row))
 
     def generate(self, stream: Stream) -> list[Task]:
         """The tasks to use when no file is given."""

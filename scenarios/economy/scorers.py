@@ -16,8 +16,11 @@ from simledger.scenarios.economy.answers import (
 )
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.equivalence import equivalent
+from simledger.scenarios.economy.tables import Row
 
 _RELATIVE_TOLERANCE = Fraction(1, 10**6)
+_MAX_WORDS_TO_MATCH = 15
+_LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|left)|\w\^[\w{(]")
 _INTEGER = re.compile(r"-?\d{1,60}")
 
 
@@ -32,26 +35,40 @@ class Score:
     gain: float | None = None
 
 
-def choose(setting: str, reference: str | None, place: str) -> str:
+def choose(setting: str, reference: str | None, row: Row) -> str:
     """The scorer for one reference. Raises ValueError if the reference does not suit it."""
     if reference is None or setting in ("exact", "maths", "judge"):
         return setting
-    is_number = as_number(reference) is not None
-    if not is_number and re.fullmatch(r"[-−$€£\s]*[\d.\s]*\d,\d+\s?[%$€£]?", reference):
-        raise ValueError(
-            f"{place}: the answer {reference!r} may have a decimal comma. "
+    if doubt := _doubt_about(reference, setting, row.separator):
+        raise ValueError(f"{row.place}: the answer {reference!r:.60} {doubt}")
+    is_code = re.match(r"\+|0\d", reference)  # 007 is not seven
+    if setting == "numeric" or (as_number(reference) is not None and not is_code):
+        return "numeric"
+    return "maths" if _LATEX.search(reference) else "exact"
+
+
+def _doubt_about(reference: str, setting: str, separator: str) -> str | None:
+    """Why comparing with this reference could mark right answers wrong, and what to do."""
+    is_number, digits = as_number(reference) is not None, reference.strip("-−$€£% \xa0")
+    if not is_number and re.fullmatch(r"[\d.\s]*\d,\d+", digits):
+        return (
+            "may have a decimal comma. "
             "Write it with a point, or compare it as text with --set scorer=exact"
         )
     if setting == "numeric":
-        if not is_number:
-            raise ValueError(
-                f"{place}: the answer {reference!r:.60} is not a number. "
-                "Change it, or leave `scorer` unset"
-            )
-        return setting
-    if is_number and not re.match(r"\+|0\d", reference):  # 007 is a code, not seven
-        return "numeric"
-    return "maths" if re.search(r"\\(?:[dt]?frac|sqrt|pi|left)|\w\^[\w{(]", reference) else "exact"
+        return None if is_number else "is not a number. Change it, or leave `scorer` unset"
+    # Spreadsheets separate by semicolons in the countries that swap the comma and the point.
+    if separator == ";" and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
+        return (
+            "can be read in two ways in a file with semicolons. "
+            "If a point marks decimals and a comma thousands, say so with --set scorer=numeric"
+        )
+    if len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", reference)) > _MAX_WORDS_TO_MATCH:
+        return (
+            "is prose, which a reply will hardly match word for word. "
+            "Have a model mark it with --set scorer=judge, or insist with --set scorer=exact"
+        )
+    return None
 
 
 async def score(episode: Episode) -> Score:

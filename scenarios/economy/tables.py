@@ -22,6 +22,7 @@ class Row(NamedTuple):
 
     place: str
     cells: dict[str, Any]
+    separator: str = ""
 
     def text(self, column: str) -> str:
         cell = self.cells.get(column)
@@ -107,7 +108,7 @@ def _delimited_rows(text: str, required: Names) -> Iterator[Row]:
             )
         if any(map(str.strip, cells)) and list(map(plain_name, cells)) != header:
             padded = cells + [""] * len(header)
-            yield Row(f"row {number}", dict(zip(header, padded, strict=False)))
+            yield Row(f"row {number}", dict(zip(header, padded, strict=False)), separator)
 
 
 def _find_header(text: str, required: Names) -> tuple[str, int, list[str]]:

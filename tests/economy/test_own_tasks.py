@@ -54,6 +54,20 @@ def test_json_numbers_stay_as_typed():
     assert read('{"question": "Price?", "answer": 1.50}') == [("Price?", "1.50")]
 
 
+def test_a_worked_solution_s_reference_is_its_box():
+    row = {"problem": "Half?", "solution": r"Take 1 of 2 parts: $\boxed{\frac{1}{2}}$."}
+    assert read(json.dumps(row)) == [("Half?", r"\frac{1}{2}")]
+    assert read(json.dumps(row), scorer="judge") == [("Half?", row["solution"])]
+
+
+def test_a_forced_scorer_holds_for_the_built_in_tasks_too():
+    config = {"domain": "finance", "scorer": "judge", "episodes": 0, "test_size": 1}
+    run = simledger.record("economy", config=config)
+    assert [each.data.scorer for each in run.events(TaskScored)] == ["judge"]
+    with pytest.raises(ValueError, match="is not a number"):
+        Config(domain="research", scorer="numeric")
+
+
 def test_other_columns_can_be_named():
     text = "Frage,answer,Lösung\nWer?,no,ich\n"
     assert read(text, question_column="frage", answer_column="Lösung") == [("Wer?", "ich")]
@@ -87,6 +101,9 @@ def test_a_row_s_own_meta_does_not_steer_its_scorer():
         ("question,answer,split\nA?,1,train\n a? ,1,test\n", "'row 3' repeats the training task"),
         ("question;answer\nA?;0,125\n", "row 2: the answer '0,125' may have a decimal comma"),
         ("question;answer\nA?;12,50 €\n", "may have a decimal comma"),
+        ("question;answer\nA?;1.200\n", "row 2: the answer '1.200' can be read in two ways"),
+        ("question;answer\nA?;1,200\n", "row 2: the answer '1,200' can be read in two ways"),
+        ("question,answer\nWhy?," + "it is so " * 6, "--set scorer=judge"),
         ("question,answer\nA?,#DIV/0!\n", "row 2: the answer is the error #DIV/0!"),
         ("question,A,B,C,correct\nWhich?,x,y,z,B\n", "look like choices"),
         ("question,answer,split\nA?,1,later\n", "Write train or test"),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from simledger import Stream
+from simledger.scenarios.economy.answers import last_box
 from simledger.scenarios.economy.domain import FINAL_LINE, Domain, Role
 from simledger.scenarios.economy.tables import Row
 from simledger.scenarios.economy.tasks import Task
@@ -50,17 +51,17 @@ class Maths(Domain):
 
     def adapt(self, task: Task, row: Row) -> Task:
         """GSM8K's and MATH's rows, as published, go to math-verify."""
+        if self.settings.scorer == "judge":  # it gets the whole reference, which may be a rubric
+            return super().adapt(task, row)
         worked = _WORKED_ANSWER.search(task.reference or "")
-        if worked:
-            task = replace(task, reference=worked[1].replace(",", ""))
-        if self.settings.scorer == "auto" and (
-            worked or "\\boxed" in str(row.cells.get("solution"))
-        ):
+        result = worked[1].replace(",", "") if worked else last_box(task.reference or "")
+        task = replace(task, reference=result or task.reference)
+        is_published = result or "\\boxed" in str(row.cells.get("solution"))
+        if self.settings.scorer == "auto" and is_published:
             return replace(task, scorer="maths")
         return super().adapt(task, row)
 
     def generate(self, stream: Stream) -> list[Task]:
-        scorer = "maths" if self.settings.scorer == "auto" else self.settings.scorer
         tasks = []
         for n in range(_LEVELS * _TASKS_A_LEVEL):
             level, value = n // _TASKS_A_LEVEL + 1, stream.randint(2, 99)
@@ -70,5 +71,5 @@ class Maths(Domain):
                 sentences.append(words.format(operand))
                 value = operation(value, operand)
             prompt = " ".join([*sentences, "What is the result?"])
-            tasks.append(Task(f"chain {n + 1}", prompt, str(value), level, scorer=scorer))
+            tasks.append(Task(f"chain {n + 1}", prompt, str(value), level, scorer="maths"))
         return tasks
