@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from copy import deepcopy
+from functools import partial
 from typing import Any, get_type_hints
 
 import msgspec
@@ -40,7 +41,7 @@ class Calls:
         self._ledger = ledger
         self._scheduler = scheduler
         self._prompts = Prompts(ledger)
-        self._samples: dict[bytes, int] = {}
+        self._samples: dict[str, int] = {}
         self._shared: dict[Hashable, Task[Any]] = {}
 
     def chat(self, chat: Chat, actor: str | None, causes: tuple[int, ...]) -> Awaitable[Reply[Any]]:
@@ -52,45 +53,54 @@ class Calls:
             self._prompts.add_schema(chat.schema) if chat.schema else (None, None, b"")
         )
         key = digest_of(b"chat" + encode_sorted((chat.role, params)) + schema_text + identity)
+        request = Request(key.hex(), 0, messages, chat.role, schema, params, self._seed)
+        asking = (chat, request, prompt, schema_seq, actor, causes)
+        return self._share(*asking) if chat.share else self._until_usable(*asking)
 
-        async def until_usable() -> Reply[Any]:
-            cited = tuple(sorted({*causes, prompt})) if causes else (prompt,)
-            name, attempt = key.hex(), 0
-            while True:
-                sample, attempt = self._next_sample(key), attempt + 1
-                request = Request(name, sample, messages, chat.role, schema, params, self._seed)
-                got: LlmCalled = await self._scheduler.ask(request)
-                outcome = got.outcome
-                try:
-                    outcome, value, usable = read_reply(got, chat)
-                finally:  # a bug in `parse` must not lose a reply that was paid for
-                    call = replace(
-                        got,
-                        request=name,
-                        sample=sample,
-                        outcome=outcome,
-                        prompt=prompt,
-                        role=chat.role,
-                        schema=schema_seq,
-                        params=params,
-                    )
-                    seq = self._ledger.write(call, actor, cited).seq
-                reply = Reply(seq, value, got.text, outcome, got.tool_calls)
-                if usable:
-                    return reply
-                if outcome == "rejected" or attempt >= chat.attempts:
-                    raise UnusableReply(reply, attempt)
-                cited = (*cited, seq)
+    async def _until_usable(
+        self,
+        chat: Chat,
+        request: Request,
+        prompt: int,
+        schema: int | None,
+        actor: str | None,
+        causes: tuple[int, ...],
+    ) -> Reply[Any]:
+        cited, attempt = tuple(sorted({*causes, prompt})) if causes else (prompt,), 0
+        while True:
+            if sample := self._next_sample(request.key):
+                request = replace(request, sample=sample)
+            got: LlmCalled = await self._scheduler.ask(request)
+            outcome, attempt = got.outcome, attempt + 1
+            try:
+                outcome, value, usable = read_reply(got, chat)
+            finally:  # a bug in `parse` must not lose a reply that was paid for
+                call = replace(
+                    got,
+                    request=request.key,
+                    sample=sample,
+                    outcome=outcome,
+                    prompt=prompt,
+                    role=chat.role,
+                    schema=schema,
+                    params=request.params,
+                )
+                seq = self._ledger.write(call, actor, cited).seq
+            reply = Reply(seq, value, got.text, outcome, got.tool_calls)
+            if usable:
+                return reply
+            if outcome == "rejected" or attempt >= chat.attempts:
+                raise UnusableReply(reply, attempt)
+            cited = (*cited, seq)
 
-        async def shared() -> Reply[Any]:
-            """Sharers have one text, and each reads it in its own way."""
-            reply: Reply[Any] = await self._once((key, chat.partial), until_usable)
-            outcome, value, usable = read_reply(reply, chat)
-            if not usable:
-                raise UnusableReply(replace(reply, outcome=outcome), 1)
-            return replace(reply, value=value)
-
-        return shared() if chat.share else until_usable()
+    async def _share(self, chat: Chat, request: Request, *rest: Any) -> Reply[Any]:
+        """Sharers have one text, and each reads it in its own way."""
+        ask = partial(self._until_usable, chat, request, *rest)
+        reply: Reply[Any] = await self._once((request.key, chat.partial), ask)
+        outcome, value, usable = read_reply(reply, chat)
+        if not usable:
+            raise UnusableReply(replace(reply, outcome=outcome), 1)
+        return replace(reply, value=value)
 
     async def embed(self, text: str, actor: str | None, causes: tuple[int, ...]) -> Embedding:
         if self._ledger.seal:
@@ -125,7 +135,7 @@ class Calls:
         returns = _return_type(function)
 
         async def run_once() -> Result[Any]:
-            sample = self._next_sample(key)
+            sample = self._next_sample(key.hex())
             question = EffectToRun(key.hex(), sample, name, function, arguments)
             answer: EffectRan = await self._scheduler.ask(question)
             event = EffectRan(key.hex(), sample, name, shown, answer.value, answer.error)
@@ -140,7 +150,7 @@ class Calls:
         result: Result[Any] = await (self._once((key, function), run_once) if share else run_once())
         return result
 
-    def _next_sample(self, key: bytes) -> int:
+    def _next_sample(self, key: str) -> int:
         sample = self._samples.get(key, 0)
         self._samples[key] = sample + 1
         return sample

@@ -1,6 +1,6 @@
 """Numbers, chains and writes a run's events, and folds them into the live projections."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from simledger.engine.tape import Mismatch, Tape
@@ -14,8 +14,6 @@ from simledger.projections.projection import Projection, project
 
 E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
-
-_LISTS = (list, Iterable)  # the quick test first
 
 
 class Sealed(BaseException):
@@ -46,9 +44,12 @@ class Ledger:
     def seqs_of(self, causes: Causes) -> tuple[int, ...]:
         if not causes:
             return ()
-        if not isinstance(causes, _LISTS):
-            raise TypeError("`causes` takes a list, even of one: causes=[reply].")
-        seqs = sorted({each if type(each) is int else getattr(each, "seq", -1) for each in causes})
+        try:
+            seqs = sorted({each if isinstance(each, int) else each.seq for each in causes})
+        except (TypeError, AttributeError):
+            raise TypeError(
+                "`causes` takes a list of records or replies: causes=[reply]."
+            ) from None
         if seqs and not 0 <= seqs[0] <= seqs[-1] < self.length:
             raise ValueError("`causes` takes records and replies of this run, or their seqs.")
         return tuple(seqs)

@@ -14,50 +14,62 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
+_MAX_REPEATED = 10_000
+
 
 def digest_of(content: bytes) -> bytes:
     return sha256(content).digest()[:16]
-
-
-def _copy_of(message: Any) -> dict[str, Any]:
-    if type(message) is dict and len(message) == 2:  # nearly all are this simple
-        role, content = message.get("role"), message.get("content")
-        if type(role) is str and type(content) is str and role.isascii() and content.isascii():
-            return message.copy()
-    copy = plain(message)
-    if type(copy) is not dict or type(copy.get("role")) is not str:
-        raise TypeError('A message is a dict like {"role": "user", "content": "Hello"}.')
-    return copy
 
 
 class Prompts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._first_seen: dict[bytes, int] = {}
-        self._in_context: dict[tuple[int | None, int], int] = {}  # (previous, first seen) to seq
+        self._in_context: dict[int, int] = {}  # by the previous seq and the first seen, as one int
+        self._repeated: dict[tuple[int, str, str], tuple[int, bytes]] = {}
         self._images: dict[bytes, int] = {}
         self._schemas: dict[bytes, int] = {}
 
     def add(self, prompt: Prompt) -> tuple[list[dict[str, Any]], int, bytes]:
         """Log what is new. Gives a copy of the messages, the last one's seq and their identity."""
-        seq: int | None = None
-        messages, digests = [], []
+        messages, digests, seq = [], [], 0
         for given in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
-            message = _copy_of(given)
-            digest = digest_of(encode_sorted(message))
-            first, previous = self._first_seen.get(digest), seq
-            seq = None if first is None else self._in_context.get((previous, first))
-            if seq is None:
-                event = (
-                    MessageAdded(message["role"], same_as=first) if first else self._new(message)
-                )
-                seq = self._ledger.write(event, None, (previous,) if previous else ()).seq
-                self._in_context[previous, self._first_seen.setdefault(digest, seq)] = seq
+            if type(given) is dict and len(given) == 2 and type(given.get("content")) is str:
+                message, (seq, digest) = self._add_text(seq, given.get("role"), given["content"])
+            else:
+                message = _checked(plain(given))
+                seq, digest = self._add(seq, message)
             messages.append(message)
             digests.append(digest)
-        if seq is None:
+        if not messages:
             raise ValueError("run.chat needs at least one message.")
         return messages, seq, b"".join(digests)
+
+    def _add_text(
+        self, previous: int, role: Any, text: str
+    ) -> tuple[dict[str, Any], tuple[int, bytes]]:
+        """Most messages are plain text, and many come again: those need no second hashing."""
+        message = {"role": role, "content": text}
+        if type(role) is not str or not role.isascii() or not text.isascii():
+            message = _checked(plain(message))
+        if place := self._repeated.get((previous, role, text)):
+            return message, place
+        length, place = self._ledger.length, self._add(previous, message)
+        if self._ledger.length == length:
+            if len(self._repeated) >= _MAX_REPEATED:
+                self._repeated.clear()
+            self._repeated[previous, role, text] = place
+        return message, place
+
+    def _add(self, previous: int, message: dict[str, Any]) -> tuple[int, bytes]:
+        digest = digest_of(encode_sorted(message))
+        first = self._first_seen.get(digest)
+        if first and (seq := self._in_context.get(previous << 64 | first)):
+            return seq, digest
+        event = MessageAdded(message["role"], same_as=first) if first else self._new(message)
+        seq = self._ledger.write(event, None, (previous,) if previous else ()).seq
+        self._in_context[previous << 64 | self._first_seen.setdefault(digest, seq)] = seq
+        return seq, digest
 
     def add_schema(self, model: "type[BaseModel]") -> tuple[int, dict[str, Any], bytes]:
         schema = normal_form(model)
@@ -88,3 +100,9 @@ class Prompts:
                 image = {"url": media + comma, "stored_at": self._images[digest], **options}
                 return part | {"image_url": image}
         return part
+
+
+def _checked(message: Any) -> dict[str, Any]:
+    if type(message) is not dict or type(message.get("role")) is not str:
+        raise TypeError('A message is a dict like {"role": "user", "content": "Hello"}.')
+    return message

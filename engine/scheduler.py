@@ -7,7 +7,7 @@ thread. Latency and concurrency therefore cannot change what a scenario sees or 
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from inspect import iscoroutine
+from types import CoroutineType, coroutine
 from typing import Any, Generic, TypeVar
 
 from simledger.engine.questions import Question
@@ -43,9 +43,9 @@ class Promise(Generic[T]):
 class Task(Promise[T]):
     __slots__ = ("coroutine",)
 
-    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        super().__init__()
-        self.coroutine = coroutine
+    def __init__(self, body: Coroutine[Any, Any, T]) -> None:
+        Promise.__init__(self)
+        self.coroutine = body
 
 
 class Scheduler:
@@ -65,7 +65,7 @@ class Scheduler:
 
     def spawn(self, *branches: Awaitable[T]) -> list[Task[T]]:
         """Start branches next, in order, so that events follow the order of the source."""
-        tasks = [Task(branch if iscoroutine(branch) else _wait(branch)) for branch in branches]
+        tasks = [Task(each if type(each) is CoroutineType else _wait(each)) for each in branches]
         self._alive.update(tasks)
         self._ready.extendleft(reversed(tasks))
         return tasks
@@ -74,9 +74,11 @@ class Scheduler:
         tasks = self.spawn(*branches)
         for task in tasks:
             if not task.done:
-                with suppress(Exception):  # siblings finish first; the lowest error is raised below
-                    await task
-        return [await task for task in tasks]
+                await _parked(task)  # siblings finish first, whatever they raise
+        for task in tasks:
+            if task.error:
+                raise task.error
+        return [task.value for task in tasks]
 
     def drive(self, main: Awaitable[T]) -> Task[T]:
         """Run `main` to its end. Its own error is in the task; any other is raised."""
@@ -117,8 +119,13 @@ class Scheduler:
 
     def _settle(self, promise: Promise[Any]) -> None:
         promise.done = True
-        self._ready.extendleft(reversed(promise.waiting))
-        promise.waiting.clear()
+        while promise.waiting:
+            self._ready.appendleft(promise.waiting.pop())
+
+
+@coroutine
+def _parked(promise: Promise[Any]) -> Generator[Any, None, None]:
+    yield promise
 
 
 async def _wait(awaitable: Awaitable[T]) -> T:

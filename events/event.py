@@ -35,7 +35,7 @@ class Event(msgspec.Struct, metaclass=_Tagged, frozen=True):
 Data_co = TypeVar("Data_co", covariant=True)
 
 
-class Record(msgspec.Struct, Generic[Data_co], frozen=True):
+class Record(msgspec.Struct, Generic[Data_co], frozen=True, gc=False):
     """One line of a log."""
 
     seq: int
