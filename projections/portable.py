@@ -19,6 +19,12 @@ def mean(values: Iterable[float]) -> float:
     return total(listed) / len(listed)
 
 
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are not None, if there are any."""
+    known = [value for value in values if value is not None]
+    return mean(known) if known else None
+
+
 def variance(values: Sequence[float], *, sample: bool = True) -> float:
     """Divides by n - 1, or by n when `values` is the whole population. Exactly 0 if all equal."""
     if min(values) == max(values):

@@ -13,6 +13,7 @@ from simledger.engine.journal import Journal, Receipt, read_receipts
 from simledger.engine.models.roster import DEFAULT_ROLE, FUNCTION, is_served
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput
+from simledger.events.event import Event, Record
 from simledger.events.log import Log
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection, project
@@ -22,6 +23,7 @@ EVENTS = "events.jsonl"
 _LOCK = "lock"
 _OUTLAST_A_READER_S = 0.5
 
+E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
 Status = Literal["finished", "failed", "running", "stopped"]
 
@@ -46,6 +48,18 @@ class Recording(Log):
         if at is not None and not 0 <= at < len(self):
             raise BadInput(f"{self.name} has no event {at}. It has 0 to {len(self) - 1}.")
         return project(projection, self, at)
+
+    def walk(self, *kinds: type[E], along: Iterable[Projection]) -> Iterator[Record[E]]:
+        """The events of these types. At each, the projections stand as they did just before it."""
+        views, wanted = list(along), {kind.tag: kind for kind in kinds}
+        folded = {tag: kind for view in views for tag, (kind, _) in view.handlers.items()}
+        records: Iterator[Record[Any]] = self.events(*(wanted | folded).values())
+        for record in records:
+            if kind := wanted.get(record.type):
+                yield record if isinstance(record.data, kind) else self.get(record.seq, kind)
+            for view in views:
+                if record.type in view.handlers:
+                    view.apply(record)
 
     def sql(self, query: str, *parameters: Any) -> list[dict[str, Any]]:
         """Query this run alone. Use `?` for each parameter."""

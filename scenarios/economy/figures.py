@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
-from simledger import MoneyTransferred, Recording
+from simledger import MoneyTransferred, Recording, portable
 from simledger.scenarios.economy.events import (
     HOUSE,
     MILLIONTHS,
@@ -12,7 +12,6 @@ from simledger.scenarios.economy.events import (
     Died,
     EpisodeSettled,
 )
-from simledger.scenarios.economy.measures import mean
 from simledger.scenarios.economy.state import Episodes, Team
 
 if TYPE_CHECKING:
@@ -138,7 +137,11 @@ def learning_curve(run: Recording) -> "alt.TopLevelMixin":
     episodes = run.view(Episodes)
     scores = list(episodes.training_scores.values())
     rows = [
-        {"episode": n, "score": mean(scores[max(0, n - _WINDOW) : n]), "tasks": "training"}
+        {
+            "episode": n,
+            "score": portable.mean_or_none(scores[max(0, n - _WINDOW) : n]),
+            "tasks": "training",
+        }
         for n in episodes.training_scores
         if n >= min(_WINDOW, len(scores))
     ] + [{"episode": e.after, "score": e.score, "tasks": "held out"} for e in episodes.evaluations]

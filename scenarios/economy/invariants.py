@@ -165,12 +165,8 @@ def evaluation(run: Recording) -> Iterator[str]:
 
 def _walk(run: Recording, *more: Any) -> Iterator[tuple[Team, Record[Any]]]:
     """The events that change the team, and `more`, each with the team as it stood before it."""
-    team, kinds = Team(), [kind for kind, _ in Team.handlers.values()]
-    for record in run.events(*kinds, *more):
-        if not isinstance(record.data, Terms):
-            yield team, record
-        if record.type in team.handlers:
-            team.apply(record)
+    team, changes = Team(), [kind for kind, _ in Team.handlers.values() if kind is not Terms]
+    return ((team, record) for record in run.walk(*changes, *more, along=[team]))
 
 
 def _check_auction(run: Recording, team: Team, won: Record[AuctionWon]) -> Iterator[str]:

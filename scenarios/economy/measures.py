@@ -1,6 +1,6 @@
 """A run's results. A mean leaves out unscored tasks, which are counted apart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from simledger import Lineage, Record, Run, portable
@@ -15,11 +15,6 @@ _OF_TRAINING = (
 )
 
 
-def mean(scores: Iterable[float | None]) -> float | None:
-    scored = [score for score in scores if score is not None]
-    return portable.mean(scored) if scored else None
-
-
 def of_training(run: Run) -> dict[str, Any]:
     episodes, lives = run.view(Episodes), run.view(Lineage).lives.values()
     living, tests = run.view(Team).living.values(), episodes.evaluations
@@ -28,7 +23,7 @@ def of_training(run: Run) -> dict[str, Any]:
         "test_score": after,
         "untrained_score": before,
         "gain": None if before is None or after is None else after - before,
-        "train_score": mean(episodes.training_scores.values()),
+        "train_score": portable.mean_or_none(episodes.training_scores.values()),
         "unscored": _unscored(episodes),
         "agents": len(living),
         "births": sum(life.parent is not None for life in lives),
@@ -56,8 +51,8 @@ def of_frozen(
         if fingerprint(task.prompt) not in seen
     ]
     return {
-        "score": mean(result.score for result in results),
-        "test_score": mean(result.score for result in new),
+        "score": portable.mean_or_none(result.score for result in results),
+        "test_score": portable.mean_or_none(result.score for result in new),
         "seen_in_training": len(results) - len(new),
         "unscored": sum(result.score is None for result in results),
         "answers": [

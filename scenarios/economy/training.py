@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from simledger import Record, Run
+from simledger import Record, Run, portable
 from simledger.scenarios.economy import measures
 from simledger.scenarios.economy.config import Settings
 from simledger.scenarios.economy.domain import Role
@@ -106,7 +106,7 @@ class Society:
         scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
         scores = [record.data.score for record in scored]
         summary = TeamEvaluated(
-            after, digest, len(tasks), scores.count(None), measures.mean(scores)
+            after, digest, len(tasks), scores.count(None), portable.mean_or_none(scores)
         )
         self.run.emit(summary, causes=scored)
         return scored

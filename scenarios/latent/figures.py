@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 from simledger import Recording, Trust
 from simledger.scenarios.latent.advisers import ADVISERS
 from simledger.scenarios.latent.events import StepRemembered
-from simledger.scenarios.latent.folding import in_step
 from simledger.scenarios.latent.measures import Measures
 from simledger.scenarios.latent.world import World
 
@@ -78,7 +77,7 @@ def trust_and_mood(run: Recording) -> "TopLevelMixin":
     trust, world = Trust(), World()
     trusts: Rows = []
     moods: Rows = []
-    for step, _ in enumerate(in_step(run, trust, world, before=StepRemembered), 1):
+    for step, _ in enumerate(run.walk(StepRemembered, along=[trust, world]), 1):
         moods.append({"step": step, "episode": world.episode, "mood": world.mood / 100})
         trusts += [{"step": step, "adviser": a, "trust": t} for a, t in trust.scores.items()]
     steps = _count("step").scale(domain=(0, len(moods)), nice=False)

@@ -6,7 +6,6 @@ from simledger import DecisionMade, QTables, Record, Recording, RewardsPaid
 from simledger.scenarios.latent.advisers import ADVISERS, rewards_for
 from simledger.scenarios.latent.council import hints_from
 from simledger.scenarios.latent.events import Adoption, AdviceGiven, BodyMoved, DirectionChosen
-from simledger.scenarios.latent.folding import in_step
 from simledger.scenarios.latent.grid import label
 from simledger.scenarios.latent.world import World
 
@@ -20,14 +19,14 @@ def adoptions(run: Recording) -> Iterator[str]:
 def moves(run: Recording) -> Iterator[str]:
     """Every walk and its rewards follow from the direction taken, the mood and the map."""
     world = World()
-    for moved in in_step(run, world, before=BodyMoved):
+    for moved in run.walk(BodyMoved, along=[world]):
         yield from move_faults(run, world, moved)
 
 
 def hints(run: Recording) -> Iterator[str]:
     """Every hint names the best directions in its adviser's Q-table at that moment."""
     world, tables = World(), QTables()
-    for proposal in in_step(run, world, tables, before=AdviceGiven):
+    for proposal in run.walk(AdviceGiven, along=[world, tables]):
         yield from hint_faults(proposal, world, tables)
 
 

@@ -1,7 +1,7 @@
 """A run's results: the measures for study tables, and the data of the paper's figures."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import combinations, pairwise
 from statistics import median
 from typing import Any, NamedTuple
@@ -67,13 +67,17 @@ class Measures(Latents, name="measures"):
         emotion = self.adoptions["emotion"]
         others = [count for adviser, count in self.adoptions.items() if adviser != "emotion"]
         return {
-            "goal_rate": _mean(episode.outcome == "goal" for episode in self.episodes),
-            "trap_rate": _mean(episode.outcome == "trap" for episode in self.episodes),
+            "goal_rate": portable.mean_or_none(
+                episode.outcome == "goal" for episode in self.episodes
+            ),
+            "trap_rate": portable.mean_or_none(
+                episode.outcome == "trap" for episode in self.episodes
+            ),
             "steps": len(self.choices),
             "emotion_adoptions": emotion,
-            "others_adoptions": _mean(others),
+            "others_adoptions": portable.mean_or_none(others),
             "emotion_rank": 1 + [count > emotion for count in others].count(True),
-            "followed_as_said": _mean(self.claims_upheld),
+            "followed_as_said": portable.mean_or_none(self.claims_upheld),
             "abstentions": self.abstentions,
             "stalls": [choice.direction for choice in self.choices].count(None),
         }
@@ -87,12 +91,14 @@ class Measures(Latents, name="measures"):
         ]
         ends = combinations((trail[-1].z for trail in trails), 2)
         return {
-            "cosine_plateau": _mean(u.cosine for trail in trails for u in trail[len(trail) // 2 :]),
+            "cosine_plateau": portable.mean_or_none(
+                u.cosine for trail in trails for u in trail[len(trail) // 2 :]
+            ),
             "l2_median": median(l2 for l2, _ in changes) if changes else None,
-            "l2_within_episodes": _mean(l2 for l2, across in changes if not across),
-            "l2_across_episodes": _mean(l2 for l2, across in changes if across),
+            "l2_within_episodes": portable.mean_or_none(l2 for l2, across in changes if not across),
+            "l2_across_episodes": portable.mean_or_none(l2 for l2, across in changes if across),
             "spikes": len([l2 for l2, _ in changes if l2 > SPIKE]),
-            "separation": _mean(1 - portable.cosine(*pair) for pair in ends),
+            "separation": portable.mean_or_none(1 - portable.cosine(*pair) for pair in ends),
         }
 
     def series(self) -> dict[str, Any]:
@@ -115,8 +121,3 @@ class Measures(Latents, name="measures"):
             "pca_variance": [round(share, 6) for share in shares],
             "latents": latents,
         }
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return portable.mean(listed) if listed else None

@@ -2,26 +2,23 @@
 
 from collections.abc import Iterator
 
-from simledger import EditAdopted, MoneyTransferred, Record, Recording
+from simledger import MoneyTransferred, Recording
 from simledger.scenarios.skills.editing import spelt_out
-from simledger.scenarios.skills.events import Bid, Founded, Pair, SkillEdit
+from simledger.scenarios.skills.events import Bid, Pair, SkillEdit
 from simledger.scenarios.skills.state import Libraries
 
 
 def edits(run: Recording) -> Iterator[str]:
     """Every edit starts from its agent's incumbent library, and keeps within the bound."""
     state = Libraries()
-    records: Iterator[Record[Founded | SkillEdit | EditAdopted]]
-    records = run.events(Founded, SkillEdit, EditAdopted)
-    for record in records:
-        state.apply(record)
-        if isinstance(edit := record.data, SkillEdit):
-            if edit.before != spelt_out(state.incumbents[str(record.actor)].skills):
-                yield f"event {record.seq}: {edit.edit} does not start from the incumbent"
-            if edit.after != spelt_out(edit.skills):
-                yield f"event {record.seq}: {edit.edit} shows another text than its skills"
-            if len(edit.skills) > run.started.config["max_skills"]:
-                yield f"event {record.seq}: {edit.edit} leaves too many skills"
+    for record in run.walk(SkillEdit, along=[state]):
+        edit = record.data
+        if edit.before != spelt_out(state.incumbents[str(record.actor)].skills):
+            yield f"event {record.seq}: {edit.edit} does not start from the incumbent"
+        if edit.after != spelt_out(edit.skills):
+            yield f"event {record.seq}: {edit.edit} shows another text than its skills"
+        if len(edit.skills) > run.started.config["max_skills"]:
+            yield f"event {record.seq}: {edit.edit} leaves too many skills"
 
 
 def pairs(run: Recording) -> Iterator[str]:

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from simledger import Run, Stream
+from simledger import Run, Stream, portable
 from simledger.scenarios.economy.calculator import calculate, spelt
 from simledger.scenarios.economy.domain import Domain, Role
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.measures import mean
 from simledger.scenarios.economy.state import Episodes
 from simledger.scenarios.economy.tables import Row
 from simledger.scenarios.economy.tasks import Task
@@ -94,7 +93,9 @@ class Research(Domain):
         tests = [scored.data for scored in ended if scored and scored.data.phase == "test"]
         scores = [t.score for t in tests if t.number == tests[-1].number and t.score is not None]
         return {
-            f"passed_at_{mark}": mean(float(score >= mark / 100) for score in scores)
+            f"passed_at_{mark}": portable.mean_or_none(
+                float(score >= mark / 100) for score in scores
+            )
             for mark in (50, 70)
         }
 
