@@ -132,20 +132,25 @@ def _validate(
             )
         except ValidationError as error:
             problems = error.errors(include_url=False)
-        # The command line gives only strings. One that does not fit may be JSON: a list, or null.
-        if not any(_reread_as_json(given, problem["loc"]) for problem in problems):
+        if not any(_reread(given, problem["loc"], problem) for problem in problems):
             raise BadInput("\n".join(map(_in_words, problems[:10])))
 
 
-def _reread_as_json(given: dict[str, Any], place: tuple[Any, ...]) -> bool:
+def _reread(given: dict[str, Any], place: tuple[Any, ...], problem: Mapping[str, Any]) -> bool:
+    """A string that does not fit may be a choice in another case, or JSON typed after --set."""
     value = given.get(place[0]) if place else None
     if isinstance(value, dict):
         given[place[0]] = inner = dict(value)
-        return _reread_as_json(inner, place[1:])
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            given[place[0]] = json.loads(value)
-            return True
+        return _reread(inner, place[1:], problem)
+    if not isinstance(value, str):
+        return False
+    choice = value.strip().lower()
+    if choice != value and repr(choice) in problem.get("ctx", {}).get("expected", ""):
+        given[place[0]] = choice
+        return True
+    with suppress(ValueError, RecursionError):
+        given[place[0]] = json.loads(value)
+        return True
     return False
 
 

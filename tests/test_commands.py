@@ -106,6 +106,11 @@ def test_settings_come_from_toml_and_flags(cli):
     assert "'inner.depth'" in cli("run settings.py --set inner.dept=1", expect=2).err
 
 
+def test_a_choice_may_be_typed_in_another_case(cli):
+    made = cli("run signalling --set rounds=2 --set memory=CodeBook --format json").json
+    assert made["config"]["memory"] == "codebook"
+
+
 def test_an_input_file_is_logged_by_content_not_path(cli):
     Path("settings.py").write_text(SETTINGS)
     for name in ("one.txt", "two.txt"):
