@@ -156,7 +156,7 @@ def test_a_cache_is_used_but_never_gives_a_stale_answer():
     other.folder.rename(other.folder.with_name("moved"))
     assert total() == [("moved", 60), ("r[1]", 60)]
     written = run.path.stat()
-    run.path.write_bytes(run.path.read_bytes().replace(b'"amount":2', b'"amount":3'))
+    run.path.write_bytes(run.path.read_bytes().replace(b'"amount":2,', b'"amount":3,'))
     os.utime(run.path, ns=(written.st_atime_ns, written.st_mtime_ns))
     with pytest.raises(simledger.DamagedLog):
         total()
