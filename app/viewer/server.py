@@ -1,6 +1,7 @@
 """The site as a FastAPI application, and serving it on loopback."""
 
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,8 @@ def site_of(shelf: Shelf) -> FastAPI:
 
 def serve(shelf: Shelf, port: int | None, announce: Callable[[str], None]) -> None:
     """Blocks until Ctrl-C. `announce` gets the address once it takes connections."""
+    # While a long log is checked, a page waits one interval for the GIL after every system call.
+    sys.setswitchinterval(0.0002)
     config = uvicorn.Config(
         site_of(shelf), log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
     )
