@@ -89,7 +89,7 @@ class Sitting:
         name = self._run.name
         return kind(
             f"{name} stopped. {reason}\nEvery reply that arrived is kept. "
-            f"Continue with `simledger resume {shlex.quote(name)}` and the same model flags."
+            f"Continue with `simledger resume {shlex.quote(name)}`, and the same store and server."
         )
 
     def _failed(self, error: Exception) -> SimledgerError:

@@ -84,7 +84,7 @@ def test_a_killed_process_resumes_and_repeats_only_the_call_in_flight(cli, serve
         )
     assert simledger.load("a").status == "stopped"
     before = LOG.read_bytes()
-    assert "1 calls were in flight" in cli(f"resume a {flags}").out
+    assert "in flight when it had stopped, and were asked again: 1." in cli(f"resume a {flags}").out
     assert LOG.read_bytes() == unbroken
     assert unbroken.startswith(before)
     assert repeats(server) == 1

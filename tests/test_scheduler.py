@@ -358,3 +358,12 @@ def test_a_slip_in_a_scenario_names_its_fix(slip, words):
 
     with pytest.raises(simledger.ScenarioFailed, match=words):
         simledger.record(slipping)
+
+
+def test_a_model_function_cannot_change_the_logged_request():
+    @scenario(rules=lambda request: str(request.params.pop("temperature")))
+    async def asking(run):
+        await run.chat("Hello.", temperature=0.5)
+
+    run = simledger.replay(simledger.record(asking))
+    assert run.sql("SELECT params FROM calls") == [{"params": {"temperature": 0.5}}]

@@ -42,7 +42,7 @@ def say_outcome(run: Recording, format: Format) -> None:
             f"{reused:,} replies were reused from the parent, and {meter.calls - reused:,} are new."
         )
     if lost:
-        say(f"{lost:,} calls were in flight when it had stopped, and were asked again.")
+        say(f"Calls that were in flight when it had stopped, and were asked again: {lost:,}.")
     say_results(run.results)
     say(f"head {run.head}")
 

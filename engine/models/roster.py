@@ -2,7 +2,10 @@
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from simledger.engine.access import Access
 from simledger.engine.models.embedders import LOCAL_EMBEDDERS
@@ -125,6 +128,8 @@ class Roster:
             )
         if isinstance(function, str):
             raise BadInput(f"The model is {function}. Pass it as model=, from Python.")
+        if request.params:  # they are logged afterwards, so the function gets its own
+            request = replace(request, params=deepcopy(request.params))
         text = function(request)
         if not isinstance(text, str):
             raise TypeError(f"it must return the reply's text, not a {type(text).__name__}")
