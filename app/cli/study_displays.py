@@ -161,8 +161,9 @@ def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
     for measure in dict.fromkeys(row.measure for row in rows):
         own = [line for line in lines if line["measure"] == measure]
         shown = [n for n in sheet.columns[2:] if any(line[n] != presentation.NONE for line in own)]
+        heading = f"measure {measure}" if measure in shown else measure  # one may be called p
         say()
-        say_table([{measure: line["condition"]} | {n: line[n] for n in shown} for line in own])
+        say_table([{heading: line["condition"]} | {n: line[n] for n in shown} for line in own])
     say()
     for note in sheet.notes:
         say(note)

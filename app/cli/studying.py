@@ -81,6 +81,7 @@ def sweep(
             estimate = studies.estimate(
                 study,
                 workers=workers,
+                retry_failed=retry_failed,
                 store=store,
                 base_url=access["base_url"],
                 prices=access["prices"],

@@ -11,6 +11,7 @@ from simledger.replay.recording import Recording, Status
 from simledger.studies.manifest import Cell, digest_of
 
 CellStatus = Status | Literal["waiting", "damaged", "changed"]
+_LARGEST = 1e300  # JSON's integers have no limit, and sums of these still fit in a float
 
 
 class CellResult(msgspec.Struct, frozen=True):
@@ -52,7 +53,7 @@ def result_of(cell: Cell, run: Recording | None, problem: str | None) -> CellRes
 def measures_in(results: dict[str, Any]) -> dict[str, float | None]:
     """The top-level numbers. True counts as 1, so that its mean is a rate."""
     return {
-        name: None if value is None else float(value)
+        name: None if value is None or abs(value) > _LARGEST else float(value)
         for name, value in results.items()
         if value is None or isinstance(value, int | float)
     }

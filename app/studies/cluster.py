@@ -19,7 +19,7 @@ try:
     import distributed
 except ImportError:
     raise BadInput(
-        '--cluster needs Dask. Install it with the extra "simledger[cluster]".'
+        '--cluster needs Dask. In a clone of simledger, run pip install ".[cluster]".'
     ) from None
 
 dask: Any = distributed  # its interface has no types

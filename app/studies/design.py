@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import msgspec
 from simledger.engine.input_file import InputFile
 from simledger.engine.models.roster import DEFAULT_ROLE, Model, by_role, name_of
 from simledger.events.errors import BadInput, unknown
+from simledger.studies.layers import clash, dotted
 from simledger.studies.manifest import Paper, Plot, text_of
 
 MAX_CELLS = 10_000
@@ -112,14 +113,15 @@ def seeds_from(given: Any) -> list[int]:
 
 def conditions_of(design: Design, settings: Sequence[str]) -> list[Choice]:
     """The listed conditions × the grid × the models. `settings` are the scenario's own names."""
+    _check_places(design, settings)
     seeds, grid = seeds_from(design.seeds), dict(dotted(design.grid or {}))
     if design.grid is not None and not grid:
         raise BadInput("The grid is empty. Give it a line like window = [5, 20], or remove it.")
     if design.conditions == []:
         raise BadInput("The list of conditions is empty. Add one, or remove the list.")
     listed = [_listed(each, settings) for each in design.conditions or [{}]]
-    fixed = dict(dotted(design.set)).keys() | {n for each in listed for n in each.settings}
-    for name in sorted(fixed & grid.keys()):
+    fixed = (design.set, *(each.settings for each in listed))
+    if name := clash(grid, (name for table in fixed for name, _ in dotted(table))):
         raise BadInput(f"{name} is in the grid and is also set outside it. Keep one of the two.")
     axes = [_axis(name, values, name not in settings) for name, values in grid.items()]
     if design.models is not None:
@@ -158,12 +160,11 @@ def models_text(models: Mapping[str, Model]) -> str:
 def _listed(condition: dict[str, Any], settings: Sequence[str]) -> Choice:
     rest = dict(condition)
     own = {k: rest.pop(k) for k in ("name", "model", "seeds") if k in rest and k not in settings}
-    values = dict(dotted(rest))
-    factors = {"name": text_of(own["name"])} if "name" in own else dict(values)
+    factors = {"name": text_of(own["name"])} if "name" in own else dict(dotted(rest))
     if "model" in own and "name" not in own:
         factors["model"] = models_text(models_of(own["model"]))
     seeds = seeds_from(own["seeds"]) if "seeds" in own else None
-    return Choice(factors, values, own.get("model"), seeds)
+    return Choice(factors, rest, own.get("model"), seeds)
 
 
 def _axis(name: str, values: Any, is_free: bool) -> list[Choice]:
@@ -178,12 +179,16 @@ def _axis(name: str, values: Any, is_free: bool) -> list[Choice]:
     return [Choice({name: value}, {name: value}) for value in values]
 
 
-def dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in table.items():
-        if isinstance(value, Mapping) and value:
-            yield from dotted(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+def _check_places(design: Design, settings: Sequence[str]) -> None:
+    """In TOML, a line belongs to the last [table] above it."""
+    keys = {*Design.__struct_fields__} - {*settings}
+    for table, own in ("set", design.set), ("grid", design.grid or {}):
+        for key in own:
+            if key in keys and (table, key) != ("grid", "model"):
+                raise BadInput(
+                    f"{key} is under [{table}], but is a key of the study and no setting. "
+                    "Move its line above the first [table]."
+                )
 
 
 def _check_size(cells: int) -> None:

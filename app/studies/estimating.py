@@ -69,6 +69,7 @@ def estimate(
     study: StudySource,
     *,
     workers: int | None = None,
+    retry_failed: bool = False,
     store: StorePath = None,
     base_url: str | None = None,
     prices: Mapping[str, tuple[float, float]] | None = None,
@@ -88,7 +89,7 @@ def estimate(
     for cell, run in history.stored_runs(plan, folder.store):
         rows[cell.condition].seeds.append(cell.seed)
         rows[cell.condition].runs.append(cell.run)
-        if run is None or run.ending is None:
+        if run is None or run.ending is None or (retry_failed and run.ending == "failed"):
             rows[cell.condition].to_run += 1
             firsts.setdefault(cell.condition, cell)
     rehearsed = _rehearse(plan, folder, list(firsts.values()), workers)

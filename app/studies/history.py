@@ -1,7 +1,10 @@
 """Fitting a plan to what the store already holds, so that nothing is paid for or mixed up twice."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,7 +12,7 @@ from typing import Any
 import msgspec
 
 from simledger.engine.access import Access
-from simledger.engine.journal import JOURNAL, Entry
+from simledger.engine.journal import JOURNAL, Entry, Journal
 from simledger.engine.models.roster import RULES, is_served
 from simledger.events.core import EffectRan, InputRead, LlmCalled, RunStarted, TextEmbedded
 from simledger.events.encoding import encode, plain
@@ -26,6 +29,7 @@ from simledger.studies.orders import Order, perform
 from simledger.studies.planning import Plan
 
 _WAY_OUT = "Nothing was run. Undo the change, or start another study with --name."
+_SET_ASIDE = re.compile(r",failed-\d+$")
 
 
 def fitted(plan: Plan, folder: StudyFolder) -> Plan:
@@ -36,8 +40,9 @@ def fitted(plan: Plan, folder: StudyFolder) -> Plan:
         if before.scenario != plan.manifest.scenario:
             raise BadInput(f"{plan.name} is a study of {before.scenario}. {_WAY_OUT}")
         runs = {cell.digest: cell.run for cell in before.cells if cell.run in store}
-        cells = [msgspec.structs.replace(c, run=runs.get(c.digest, c.run)) for c in cells]
         earlier = [*before.retired, *runs.values()]
+        runs = dict(_digests_of(before.retired, store)) | runs
+        cells = [msgspec.structs.replace(c, run=runs.get(c.digest, c.run)) for c in cells]
     elif plan.name in store:
         raise BadInput(f"A run is called {plan.name!r}. Give the study another name with --name.")
     current = {cell.run for cell in cells}
@@ -97,12 +102,27 @@ def set_aside(run: Recording, store: Store, name: str) -> None:
         opening = range(1 + len(failed.seqs(InputRead.tag)))
         (folder / EVENTS).write_bytes(b"".join(failed.lines(opening)))
         (failed.notes or Notes()).write(folder)
-        answers: Iterator[Record[Any]] = failed.events(LlmCalled, TextEmbedded)
-        paid = (Entry.holding(r.data, "inherited") for r in answers if is_served(r.data.model))
+        logged: Iterator[Record[Any]] = failed.events(LlmCalled, TextEmbedded)
+        # A retry that failed sooner than the first try still holds the replies it never reached.
+        held = (entry.answer() for entry in Journal(store.path / name).entries() if entry.type)
+        answers: Iterator[Any] = chain(held, (record.data for record in logged))
+        paid = (
+            Entry.holding(answer, "inherited")
+            for answer in answers
+            if not isinstance(answer, EffectRan) and is_served(answer.model)
+        )
         with (folder / JOURNAL).open("wb") as journal:
             journal.writelines(encode(entry) + b"\n" for entry in paid)
 
     store.create(run.name, fill)
+
+
+def _digests_of(retired: list[str], store: Store) -> Iterator[tuple[str, str]]:
+    """Runs that left the study, and may come back under another name."""
+    for name in retired:
+        if name in store and not _SET_ASIDE.search(name):
+            with suppress(DamagedLog):
+                yield digest_of(store.open(name).started), name
 
 
 def _head_afresh(plan: Plan, cell: Cell) -> str | None:

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypedDict, get_args
+from typing import Any, TypedDict
 
 import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.access import Access
-from simledger.engine.input_file import InputFile
 from simledger.engine.models.roster import DEFAULT_ROLE, RULES, Embedder, Models
 from simledger.events.core import InputRead
 from simledger.events.encoding import plain
@@ -23,6 +22,7 @@ from simledger.replay import start
 from simledger.replay.store import is_name
 from simledger.studies import design as designs
 from simledger.studies.design import Choice, Design, StudySource
+from simledger.studies.layers import beside, clash, dotted, layered
 from simledger.studies.manifest import Cell, Condition, Manifest, digest_of, label_of
 from simledger.studies.orders import Setup
 from simledger.studies.results import matching
@@ -58,20 +58,23 @@ def plan_study(study: StudySource, changes: Changes, access: Access) -> Plan:
         design = designs.read_design(file := designs.file_of(study))
     folder = file.parent if file else Path()
     scenario, address = _scenario_of(design.scenario, folder)
-    name = _name_of(file.stem if file else scenario.name, design, changes)
-    design, config = _changed(design, changes), changes.get("config") or {}
+    kind, stem = scenario.config_type, file.stem if file else scenario.name
+    known, given = list(kind.model_fields), designs.models_of(changes.get("model"))
+    with_own_models = _changed(design, changes | {"model": None}, known)
+    name = _name_of(stem, designs.conditions_of(with_own_models, known), changes)
+    design, config = _changed(design, changes, known), changes.get("config") or {}
     conditions: dict[str, Condition] = {}
     setups: dict[str, Setup] = {}
     cells: list[Cell] = []
     files: dict[InputRead, InputRead] = {}  # one copy of each, however many conditions read it
-    for choice in designs.conditions_of(design, list(scenario.config_type.model_fields)):
+    for choice in designs.conditions_of(design, known):
         label = label_of(choice.factors) or "all"
         if label in conditions:
             raise BadInput(f"The condition {label!r} is given twice. Remove or rename one.")
-        for varied in sorted(dict(designs.dotted(config)).keys() & choice.settings.keys()):
+        if varied := clash(dict(dotted(choice.settings)), config):
             raise BadInput(f"The study varies {varied}, so --set cannot fix it. Edit the file.")
-        settings = {**_beside(folder, design.set | choice.settings, scenario), **config}
-        models = {DEFAULT_ROLE: RULES, **designs.models_of(changes.get("model") or choice.model)}
+        settings = {**beside(folder, layered(design.set, choice.settings, kind), kind), **config}
+        models = {DEFAULT_ROLE: RULES, **designs.models_of(choice.model), **given}
         try:
             job, _ = start.plan(scenario, settings, 0, models, design.embedder, access)
         except BadInput as error:
@@ -86,6 +89,7 @@ def plan_study(study: StudySource, changes: Changes, access: Access) -> Plan:
         *(scenario.name, list(conditions.values()), cells, design.about, design.measures),
         *(design.baseline, design.plots, design.paper, plain(config)),
     )
+    manifest = _with_dotted_factors(manifest)
     _check(manifest)
     return Plan(name, scenario, manifest, setups)
 
@@ -102,12 +106,12 @@ def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
     return found, given
 
 
-def _name_of(stem: str, design: Design, changes: Changes) -> str:
+def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
     """Another model makes another study, so one file serves for a rehearsal and the real thing."""
     if (name := changes.get("name")) is None:
         models = designs.models_text(designs.models_of(changes.get("model")))
-        own = designs.models_text(designs.models_of(design.model or RULES))
-        is_own = not models or (models == own and design.models is None)
+        own = {designs.models_text(designs.models_of(each.model or RULES)) for each in choices}
+        is_own = not models or own == {models}
         name = stem if is_own else f"{stem}@{models.replace(', ', ',')}"
         return name if is_name(name) and len(name.encode()) <= _MAX_NAME_BYTES else _slug(name)
     if not is_name(name) or len(name.encode()) > _MAX_NAME_BYTES:
@@ -118,34 +122,38 @@ def _name_of(stem: str, design: Design, changes: Changes) -> str:
     return name
 
 
-def _changed(design: Design, changes: Changes) -> Design:
+def _changed(design: Design, changes: Changes, settings: list[str]) -> Design:
     fields: dict[str, Any] = {"embedder": changes.get("embedder") or design.embedder}
     if not isinstance(fields["embedder"], str | None) and not callable(fields["embedder"]):
         raise BadInput('The embedder takes one name, like embedder = "lexical".')
-    if changes.get("model"):
-        fields["models"] = None
+    replaced = set()
+    if DEFAULT_ROLE in designs.models_of(changes.get("model")):  # else only the roles named change
+        fields |= {"model": None, "models": None}
+        replaced.add("model")
     if (seeds := changes.get("seeds")) is not None:
         fields["seeds"] = seeds
-        fields["conditions"] = design.conditions and [
-            {key: value for key, value in each.items() if key != "seeds"}
-            for each in design.conditions
-        ]
+        replaced.add("seeds")
+
+    def rest(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: v for key, v in table.items() if key not in replaced or key in settings}
+
+    fields["conditions"] = design.conditions and list(map(rest, design.conditions))
+    fields["grid"] = design.grid and (rest(design.grid) or None)
     return msgspec.structs.replace(design, **fields)
 
 
-def _beside(folder: Path, settings: dict[str, Any], scenario: Scenario) -> dict[str, Any]:
-    """A file that a study names lies beside the study, wherever the command is typed."""
+def _with_dotted_factors(manifest: Manifest) -> Manifest:
+    """TOML reads `{ gate.alpha = 1 }` as a table in a table, and the factor is `gate.alpha`."""
+    factors = {name for condition in manifest.conditions for name in condition.factors}
 
-    def located(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(located, value))
-        return str(folder / Path(value).expanduser()) if isinstance(value, str) else value
+    def flat(where: dict[str, Any]) -> dict[str, Any]:
+        whole = {name: value for name, value in where.items() if name in factors}
+        return whole | dict(dotted({n: value for n, value in where.items() if n not in whole}))
 
-    fields = scenario.config_type.model_fields.items()
-    files = {
-        n for n, field in fields if InputFile in (field.annotation, *get_args(field.annotation))
-    }
-    return {name: located(value) if name in files else value for name, value in settings.items()}
+    replace, paper = msgspec.structs.replace, manifest.paper
+    if paper:
+        paper = replace(paper, results=[replace(r, where=flat(r.where)) for r in paper.results])
+    return replace(manifest, baseline=flat(manifest.baseline), paper=paper)
 
 
 def _cells_of(study: str, label: str, choice: Choice, setup: Setup) -> list[Cell]:

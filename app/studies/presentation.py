@@ -1,6 +1,7 @@
 """The results table as people read it: its numbers as text, and the notes that go with it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,12 +61,17 @@ def _gaps(study: Study, rows: Sequence[Row]) -> Iterator[str]:
             yield str(unknown("measure", measure, study.measured))
         elif undefined := sum(cell.measures.get(measure) is None for cell in finished):
             yield f"{measure} is undefined in {undefined:,} finished cells, which n leaves out."
+    for plot in study.manifest.plots if finished else ():
+        if plot.y not in study.measured:
+            yield f"A plot is left out. {unknown('measure', plot.y, study.measured)}"
+        elif plot.x not in study.axes:
+            yield f"A plot is left out. {unknown('factor, setting or measure', plot.x, study.axes)}"
     if retired := study.manifest.retired:
         yield f"Not counted: {len(retired):,} earlier runs that are no longer cells of this study."
 
 
 def _sources(study: Study) -> Iterator[str]:
-    if any(condition.model == RULES for condition in study.conditions):
+    if any(RULES in re.split(", |=", condition.model) for condition in study.conditions):
         yield "rules stands for rule-based players, not a language model."
     if study.manifest.overrides:
         yield f"Changed from the study's file: {label_of(study.manifest.overrides)}."

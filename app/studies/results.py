@@ -8,7 +8,7 @@ import msgspec
 from simledger.events.errors import BadInput, unknown
 from simledger.studies.cells import CellResult
 from simledger.studies.manifest import Condition, Paper, label_of
-from simledger.studies.statistics import holm, sign_flip_p, summarise
+from simledger.studies.statistics import difference, holm, sign_flip_p, summarise
 
 
 class Row(msgspec.Struct):
@@ -95,7 +95,9 @@ class Results:
 
     def _compare(self, row: Row, baseline: str) -> None:
         own, other = self.values(row.condition, row.measure), self.values(baseline, row.measure)
-        differences = [value - other[seed] for seed, value in own.items() if seed in other]
+        differences = [
+            difference(value, other[seed]) for seed, value in own.items() if seed in other
+        ]
         summary = summarise(differences)
         row.baseline, row.pairs, row.p = baseline, summary.n, sign_flip_p(differences)
         row.difference = summary.mean

@@ -10,6 +10,7 @@ from simledger.engine.statistics import student_critical
 CONFIDENCE = 0.95
 RESAMPLES = 9999
 MAX_EXACT_PAIRS = 13  # 2**13 sign patterns are fewer than RESAMPLES
+_ROUNDING_ULPS = 64
 
 
 class Summary(NamedTuple):
@@ -30,6 +31,11 @@ def summarise(values: Sequence[float]) -> Summary:
     mean, sd = fmean(values), stdev(values)
     margin = student_critical((1 - CONFIDENCE) / 2, n - 1) * sd / math.sqrt(n)
     return Summary(n, mean, sd, mean - margin, mean + margin)
+
+
+def difference(a: float, b: float) -> float:
+    """The test has no scale, so a rounding error of one sign in every seed would pass it."""
+    return 0.0 if abs(a - b) <= _ROUNDING_ULPS * math.ulp(max(abs(a), abs(b))) else a - b
 
 
 def sign_flip_p(differences: Sequence[float]) -> float | None:

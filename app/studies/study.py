@@ -12,6 +12,7 @@ from simledger.events.errors import unknown
 from simledger.replay.recording import Recording, Status
 from simledger.replay.store import Store, StorePath
 from simledger.studies.cells import CellResult, CellStatus, result_of
+from simledger.studies.layers import dotted
 from simledger.studies.manifest import Condition, Plot, StudyFolder, label_of, study_names, text_of
 from simledger.studies.results import Results, Row
 
@@ -106,8 +107,15 @@ class Study:
     def plots(self) -> list[Plot]:
         return self.manifest.plots or [Plot("condition", measure) for measure in self.measures]
 
+    @cached_property
+    def axes(self) -> set[str]:
+        """All that a plot's `x` can be."""
+        return {*self.measured, *(name for each in self.conditions for name in _about(each))}
+
     def points(self, plot: Plot) -> list[dict[str, Any]]:
         """A plot's means and intervals, one for each condition that has a value."""
+        if plot.x not in self.axes:
+            return []
         rows = [(each, self._results.row(each, plot.y)) for each in self.conditions]
         placed = [(each, self._place(each, plot.x), row) for each, row in rows if row.n]
         if not all(type(x) in (int, float) for _, x, _ in placed):
@@ -129,7 +137,7 @@ class Study:
         return Results(self.name, self.conditions, self.cells, self.paper)
 
     def _place(self, condition: Condition, x: str) -> Any:
-        known = {"condition": condition.name, **condition.config, **condition.factors}
+        known = _about(condition)
         if x in known:
             return known[x]
         values = self._results.values(condition.name, x).values()
@@ -142,6 +150,11 @@ def load_study(name: str, *, store: StorePath = None) -> Study:
     if not folder.exists():
         raise unknown("study", name, study_names(store))
     return Study(folder)
+
+
+def _about(condition: Condition) -> dict[str, Any]:
+    settings = condition.config | dict(dotted(condition.config))
+    return {"condition": condition.name, "model": condition.model} | settings | condition.factors
 
 
 def _series(condition: Condition, factors: Sequence[str]) -> str:

@@ -129,3 +129,10 @@ def test_a_dry_run_leaves_out_finished_cells_and_asks_no_server(cli, study_file,
     assert (plan["cells"], plan["to_run"], plan["calls"]) == (3, 2, 4)
     assert plan["conditions"][0]["runs"] == ["s,seed=1", "s,seed=2", "s,seed=3"]
     assert len(server.requests) == 2
+
+
+def test_a_dry_run_counts_the_failed_cells_that_would_be_retried(cli, study_file, toy):
+    sweep(toy(set={"fail_at": 2}), name="s")
+    study_file("[set]\nfail_at = 2")
+    command = "sweep s.toml --dry-run --workers 1 --format json"
+    assert [cli(command + flag).json["to_run"] for flag in ("", " --retry-failed")] == [0, 1]

@@ -55,6 +55,17 @@ def test_many_pairs_are_sampled_the_same_way_each_time():
     assert sign_flip_p(differences) == sign_flip_p(differences) == pytest.approx(0.1153, abs=0.01)
 
 
+def test_a_rounding_error_is_no_significant_difference():
+    @simledger.scenario(rules=lambda _: "whole")
+    async def summing(run):
+        way = await run.chat("Which way?")
+        return {"total": 0.3 if way.text == "whole" else 0.1 + 0.2}
+
+    study = sweep({"scenario": summing, "seeds": "1-6", "models": ["rules", lambda _: "other"]})
+    assert {cell.measures["total"] for cell in study.cells} == {0.3, 0.1 + 0.2}
+    assert [(row.difference, row.p) for row in study.rows()] == [(None, None), (0, 1)]
+
+
 def test_holm_steps_down_and_never_falls():
     adjusted = holm({"a": 0.01, "b": 0.04, "c": 0.03, "d": 0.005})
     assert adjusted == pytest.approx({"a": 0.03, "b": 0.06, "c": 0.06, "d": 0.02})

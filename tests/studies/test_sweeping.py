@@ -213,3 +213,36 @@ def test_an_interrupted_or_killed_sweep_stops_its_worker_and_resumes(
     study = sweep(design, name="s", base_url=server.url)
     assert len(server.requests) == 30
     assert study.head == sweep(design, base_url=server.url, store="unbroken").head
+
+
+def test_a_retry_that_fails_sooner_loses_no_paid_reply(toy, toy_file, serve):
+    server, code = serve(digit), toy_file.read_text()
+    broken = code.replace('print("a scenario may print")', "1 / 0")
+    mended = code.replace("== config.fail_at", "is None")
+    for text, status in (code, "failed"), (broken, "failed"), (mended, "finished"):
+        toy_file.write_text(text)
+        design = toy(scenario=find(toy_file), seeds=[2], set={"fail_at": 2})
+        study = sweep(design, model="m", base_url=server.url, retry_failed=True)
+        assert (study.status, len(server.requests)) == (status, 2)
+
+
+def test_a_cell_that_left_the_study_comes_back_under_another_name_unpaid(toy, serve):
+    server = serve(digit)
+    options = {"model": "m", "base_url": server.url}
+    sweep(toy(), **options)
+    sweep(toy(seeds=[1]), **options)
+    study = sweep(toy(conditions=[{"name": "renamed"}]), **options)
+    assert (len(server.requests), study.manifest.retired) == (6, [])
+
+
+def test_a_call_that_broke_off_counts_against_the_study_s_calls(toy, serve):
+    server = serve(lambda _: DROP if len(server.requests) == 1 else "1")
+    with pytest.raises(Stopped, match="used 3 of its 3 calls"):
+        sweep(toy(set={"calls": 1}), model="m", base_url=server.url, max_calls=3, workers=1)
+    assert len(server.requests) == 3
+
+
+def test_a_model_function_takes_no_dollar_budget(toy):
+    with pytest.raises(BadInput, match="function has no price"):
+        sweep(toy(), model=lambda _: "1", budget=1)
+    assert sweep(toy(), model=lambda _: "1").cost is None
