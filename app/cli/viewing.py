@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from simledger import reporting
 from simledger.cli import options as flags
+from simledger.cli.studying import study_called
 from simledger.cli.terminal import say
 
 SubjectArgument = Annotated[
@@ -39,9 +40,10 @@ def figures(
 ) -> None:
     """Save a run's or a study's figures as SVG, PNG or PDF."""
     formats = format or [ImageFormat.SVG]
+    subject = study_called(run, store) or run
     with redirect_stdout(sys.stderr):
         paths = reporting.save_figures(
-            run, out, names=names, formats=formats, scenario=scenario, store=store
+            subject, out, names=names, formats=formats, scenario=scenario, store=store
         )
     say("\n".join(map(str, paths)))
 
@@ -54,7 +56,9 @@ def report(
 ) -> None:
     """Write a run or a study as one page that opens offline."""
     with redirect_stdout(sys.stderr):
-        path = reporting.report(run, out, scenario=scenario, store=store)
+        path = reporting.report(
+            study_called(run, store) or run, out, scenario=scenario, store=store
+        )
     say(f"{path}: {path.stat().st_size:,} bytes")
 
 

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from simledger.api import FilePath
 from simledger.events.errors import BadInput, unknown
 from simledger.registry import ScenarioName
 from simledger.replay.store import RunName, StorePath, check_output
 
+if TYPE_CHECKING:
+    from simledger.studies import Study
+
 
 def save_figures(
-    run: RunName,
+    run: "RunName | Study",
     out: FilePath | None = None,
     *,
     names: Iterable[str] | None = None,
@@ -46,7 +50,7 @@ def save_figures(
 
 
 def report(
-    run: RunName,
+    run: "RunName | Study",
     out: FilePath | None = None,
     *,
     scenario: ScenarioName | None = None,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 from simledger.events.errors import SimledgerError
+from simledger.reporting.faults import in_words
 from simledger.reporting.theme import THEME
 
 if TYPE_CHECKING:
@@ -50,10 +51,8 @@ class Figure:
         try:
             return svg_of(self.chart())
         except Exception as error:
-            cause = str(error).partition("\n    at ")[0][:500].rstrip(".")
-            raise FigureFailed(
-                f"The figure {self.name!r} cannot be drawn. {type(error).__name__}: {cause}."
-            ) from error
+            problem = f"The figure {self.name!r} cannot be drawn. {in_words(error)}"
+            raise FigureFailed(problem) from error
 
 
 def svg_of(chart: "TopLevelMixin") -> str:

@@ -38,6 +38,10 @@ def _caption(study: "Study", points: Points, x: str, y: str) -> str:
         caption += " Bars are 95% Student t intervals."
     if study.paper and any(point["published"] is not None for point in points):
         caption += f" Open diamonds are the figures of {study.paper.source} ({study.paper.model})."
+    if absent := len(study.conditions) - len(points):
+        caption += (
+            f" Left out, for want of a value: {absent} of {len(study.conditions)} conditions."
+        )
     if study.status != "finished":
         caption += " Not every run of the study has finished."
     return caption

@@ -8,7 +8,7 @@ from functools import partial
 from heapq import merge
 from inspect import getdoc
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from simledger.definition import Scenario
 from simledger.events.core import LlmCalled
@@ -23,10 +23,9 @@ from simledger.replay.store import RunName, Store, StorePath
 from simledger.replay.why import explain
 from simledger.reporting import study_figures
 from simledger.reporting.drawing import Figure, FigureFailed
+from simledger.reporting.faults import blaming
 from simledger.reporting.html import environment
-
-if TYPE_CHECKING:
-    from simledger.studies import Study
+from simledger.studies import Study, load_study, study_names
 
 MAX_EXPLAINED = 2000
 _MAX_CALLS_QUOTED = 2  # with one adoption
@@ -68,7 +67,12 @@ class RunSubject:
         )
 
     def explain(self, seq: int) -> Explanation:
-        return explain(self.run, seq, self.scenario.explanations if self.scenario else {})
+        """If that fails, the explanation says why, so that the rest of a page still shows."""
+        try:
+            with blaming("Its explanation"):
+                return explain(self.run, seq, self.scenario.explanations if self.scenario else {})
+        except SimledgerError as error:
+            return Explanation(seq, f"This event cannot be explained. {error}", ())
 
     def report(self) -> str:
         run, scenario = self.run, self.scenario
@@ -98,10 +102,7 @@ class RunSubject:
 
     def _explained(self, seq: int) -> tuple[int, Explanation, list[Any]]:
         """An adoption's explanation, with the calls that it names first."""
-        try:
-            explanation = self.explain(seq)
-        except SimledgerError as error:
-            return seq, Explanation(seq, "It cannot be explained.", (), [str(error)]), []
+        explanation = self.explain(seq)
         named = dict.fromkeys(seq for section in explanation.sections for seq in section.seqs)
         calls = islice((n for n in named if self.run.is_a(n, LlmCalled)), _MAX_CALLS_QUOTED)
         return seq, explanation, list(self.run.read(calls, LlmCalled))
@@ -109,7 +110,7 @@ class RunSubject:
 
 @dataclass(frozen=True)
 class StudySubject:
-    study: "Study"
+    study: Study
     why_no_figures = "No run of it has finished with a number to plot."
 
     @property
@@ -138,13 +139,13 @@ class StudySubject:
 
 
 def subject_of(
-    name: RunName, scenario: ScenarioName | None, store: StorePath
+    name: RunName | Study, scenario: ScenarioName | None, store: StorePath
 ) -> RunSubject | StudySubject:
+    if isinstance(name, Study):
+        return StudySubject(name)
     try:
         run = Store(store).open(name)
     except BadInput:
-        from simledger.studies import load_study, study_names
-
         if str(name) not in study_names(store):
             raise
         return StudySubject(load_study(str(name), store=store))

@@ -8,6 +8,7 @@ from typing import Any
 from simledger.events.encoding import plain
 from simledger.events.log import Log
 from simledger.projections.projection import Projection
+from simledger.reporting.faults import blaming
 
 EVERY_EVENTS = 50_000
 
@@ -22,11 +23,12 @@ class Checkpoints:
     def state(self, kind: type[Projection], at: int) -> Any:
         """As `simledger.state` gives it, just after event `at`."""
         passed = at // EVERY_EVENTS
-        with self._lock:
-            kept = self._kept[kind]
-            while len(kept) < passed:
-                kept.append(self._folded(kind, len(kept), (len(kept) + 1) * EVERY_EVENTS - 1))
-        return plain(self._folded(kind, passed, at).state())
+        with blaming(f"The projection {kind.name!r}"):
+            with self._lock:
+                kept = self._kept[kind]
+                while len(kept) < passed:
+                    kept.append(self._folded(kind, len(kept), (len(kept) + 1) * EVERY_EVENTS - 1))
+            return plain(self._folded(kind, passed, at).state())
 
     def _folded(self, kind: type[Projection], passed: int, at: int) -> Projection:
         projection = deepcopy(self._kept[kind][passed - 1]) if passed else kind()

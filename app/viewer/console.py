@@ -16,6 +16,7 @@ import msgspec
 
 from simledger import api
 from simledger.events.errors import BadInput, SimledgerError
+from simledger.reporting.faults import blaming
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
@@ -115,7 +116,8 @@ def _start_limits(limit_s: float) -> None:
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):  # a scenario's file may print as it loads
         try:
-            answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
+            with blaming("Building a view"):
+                answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
         except SimledgerError as error:
             answer = Answer(problem=str(error)[:MAX_CELL_LENGTH])
     sys.stdout.buffer.write(msgspec.json.encode(answer))

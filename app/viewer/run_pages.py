@@ -9,12 +9,12 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import NonNegativeInt
 
 from simledger.events.core import LlmCalled
-from simledger.events.errors import SimledgerError, unknown
+from simledger.events.errors import unknown
 from simledger.projections.projection import Projection
 from simledger.projections.usage import Usage
-from simledger.replay.explanation import Explanation
 from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
+from simledger.reporting.faults import CodeFailed
 from simledger.viewer.downloads import figure_file, report_file
 from simledger.viewer.pages import TheShelf, address, page
 from simledger.viewer.search import PAGE_EVENTS, Filter, page_of
@@ -68,10 +68,7 @@ def event_line(name: str, seq: int, shelf: TheShelf) -> Response:
 def event(name: str, seq: int, shelf: TheShelf) -> Response:
     shot = shelf.open(name)
     run, record = shot.run, shot.run[seq]
-    try:
-        explanation = shot.subject.explain(seq)
-    except SimledgerError as error:
-        explanation = Explanation(seq, "This event cannot be explained.", (), [str(error)])
+    explanation = shot.subject.explain(seq)
     call = run.get(seq, LlmCalled).data if run.is_a(seq, LlmCalled) else None
     sections = explanation.sections
     if not shot.subject.explains(record.type):  # the page has its own form of the general ones
@@ -108,12 +105,15 @@ def state(
     if of and of not in known:
         raise unknown("projection", of, known)
     kind, moment = known[of or next(iter(known))], shot.run[-1 if at is None else at]
-    value = shot.states.state(kind, moment.seq)
     if format == "json":
-        return JSONResponse(value)
+        return JSONResponse(shot.states.state(kind, moment.seq))
+    try:
+        shown = {"state": shot.states.state(kind, moment.seq), "problem": None}
+    except CodeFailed as error:  # the slider and the other projections still work
+        shown = {"state": None, "problem": str(error)}
     changes = _changes_around(shot.run, kind, moment.seq)
     return _run_page(
-        "state.html", shot, known=known, kind=kind, event=moment, state=value, changes=changes
+        "state.html", shot, known=known, kind=kind, event=moment, changes=changes, **shown
     )
 
 

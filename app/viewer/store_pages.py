@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt
 from simledger.events.errors import SimledgerError, unknown
 from simledger.replay.comparison import compare
 from simledger.replay.recording import Recording
+from simledger.reporting.faults import CodeFailed, blaming
 from simledger.reporting.subjects import StudySubject
 from simledger.viewer import console
 from simledger.viewer.downloads import figure_file, report_file
@@ -86,12 +87,17 @@ def side_by_side(
         return page("compare.html", comparison=None, **context)
     left, right = shelf.open(a), shelf.open(b)
     kinds = (kind for name, kind in left.projections.items() if name in right.projections)
-    comparison = compare(left.run, right.run, kinds)
+    try:
+        with blaming("One of them"):
+            comparison, problem = compare(left.run, right.run, kinds), None
+    except CodeFailed as error:
+        comparison, problem = compare(left.run, right.run, ()), str(error)
     if start is None:
         start = max((comparison.parted_at or 0) - _EVENTS_BEFORE_PARTING, 0)
     return page(
         "compare.html",
         comparison=comparison,
+        problem=problem,
         pairs=list(zip_longest(_events_from(left.run, start), _events_from(right.run, start))),
         searched=range(start, start + PAGE_EVENTS),
         total=max(len(left.run), len(right.run)),
