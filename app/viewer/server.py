@@ -30,7 +30,9 @@ def site_of(shelf: Shelf) -> FastAPI:
     site.include_router(store_pages.router)
     site.include_router(run_pages.router)
     site.get("/style.css")(lambda: FileResponse(STYLE))
-    site.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    # In an editable install the files are links into the checkout.
+    static = StaticFiles(directory=Path(__file__).with_name("static"), follow_symlink=True)
+    site.mount("/static", static)
     for kind in (SimledgerError, OSError, RequestValidationError, HTTPException):
         site.add_exception_handler(kind, _problem)
     return site

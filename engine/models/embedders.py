@@ -36,7 +36,9 @@ def minilm(text: str) -> Sequence[float]:
     import tokenizers
 
     tokenizer, network = _load_minilm()
-    [encoded] = tokenizer.encode_batch([text], truncation=tokenizers.Truncation(_MINILM_MAX_TOKENS))
+    limit = tokenizers.Truncation(_MINILM_MAX_TOKENS)
+    # Padding to the longest adds nothing to one text. The file's own would pad it to 128.
+    [encoded] = tokenizer.encode_batch([text], padding=tokenizers.Padding(), truncation=limit)
     ids = numpy.array([encoded.ids], dtype=numpy.int64)
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     return portable.normalised(network.run(None, inputs)[0][0].mean(axis=0).tolist())

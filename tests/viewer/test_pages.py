@@ -244,3 +244,10 @@ def test_state_of_any_shape_makes_a_small_page(value, site):
 )
 def test_a_wrong_address_names_its_fault(run, visit, url, status, message):
     assert message in visit(url, expect=status).words
+
+
+def test_every_style_and_script_of_a_page_is_served(run, site, visit):
+    page = visit("/runs/a/events")
+    styles = [link["href"] for link in page.all("link") if link["rel"] == "stylesheet"]
+    addresses = [*styles, *(script["src"] for script in page.all("script"))]
+    assert [site.get(address).status_code for address in addresses] == [200, 200, 200]
