@@ -107,10 +107,10 @@ class Sitting:
         with suppress(OSError):
             (self._folder / ERROR).write_text(report, "utf-8", "backslashreplace")
         what = error_in_words(error, self._access)
-        return f"{_place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}."
+        return f"{place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}."
 
 
-def _place_of(error: BaseException) -> str:
+def place_of(error: BaseException) -> str:
     """The innermost line of the scenario's own code."""
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):

@@ -252,3 +252,17 @@ def test_setting_part_of_a_nested_setting_keeps_the_rest(cli):
     assert simledger.fork("a", config={"weights": {"z": 1}}).started.config["weights"] == {"z": 1}
     assert cli("verify a --format json").json["ok"]
     assert "gate.rul" in cli("run nested.py --set gate.rul=none", expect=2).err
+
+
+def test_a_projection_that_raises_is_named_by_its_line(cli, auction_file):
+    broken = """
+import simledger
+class Broken(simledger.Projection):
+    @simledger.on(OfferMade)
+    def made(self, record):
+        self.total += 1
+@scenario(projections=[Broken], """
+    auction_file.write_text(auction_file.read_text().replace("@scenario(", broken))
+    cli("run auction.py --name a")
+    err = cli("state a broken", expect=1).err
+    assert "in auction.py, line" in err and "AttributeError" in err

@@ -7,7 +7,10 @@ import typer
 
 from simledger.cli import auditing, demo, reading, running, studying, viewing
 from simledger.cli.terminal import printable
+from simledger.engine.access import Access
+from simledger.engine.models.endpoint import error_in_words
 from simledger.events.errors import SimledgerError
+from simledger.replay.sitting import place_of
 
 app = typer.Typer(
     help="Record, replay, query and audit societies of LLM agents. Start with `simledger demo`.",
@@ -56,3 +59,9 @@ def main() -> None:
             file=sys.stderr,
         )
         sys.exit(2)
+    except Exception as error:
+        if not (place := place_of(error)):
+            raise  # a bug of ours
+        what = error_in_words(error, Access())
+        print(printable(f"The scenario's code failed{place}. {what}"), file=sys.stderr)
+        sys.exit(1)
