@@ -164,7 +164,7 @@ def _listed(row: dict[str, Any]) -> dict[str, Any]:
     columns = ("run", "scenario", "seed", "model", "status", "events", "calls")
     listed = {name: row.get(name) for name in columns}
     return listed | (
-        {"cost": dollars(row["cost"]), "head": row["head"][:16]} if "head" in row else {}
+        {"cost": dollars(row["cost"]), "head": row["head"][:8]} if "head" in row else {}
     )
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Control characters but for tab and newline, and those that reorder or break a line.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NUMBERS = (int, float, Decimal, type(None))
-_PIPED_WIDTH = 160
+_PIPED_WIDTH, _PROSE_LENGTH = 160, 40
 _PLAIN_PROGRESS_EVERY_TICKS = 100
 
 
@@ -69,17 +69,20 @@ def say_table(rows: Sequence[Mapping[str, Any]], indent: int = 0, header: bool =
     lines = [*[names] * header, *([cell(row.get(name)) for name in names] for row in rows)]
     lines = [[printable(text) for text in line] for line in lines]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    cells = [text for line in lines for text in line]
     is_wide = indent + sum(widths) + 2 * len(widths) > console().width
-    if is_wide or not all(text.isprintable() for line in lines for text in line):
+    # Only prose is worth wrapping. A name or a hash must stay in one piece, to be copied.
+    has_prose = any(len(text) > _PROSE_LENGTH and " " in text for text in cells)
+    if (is_wide and has_prose) or not all(map(str.isprintable, cells)):
         _say_wrapped(lines, to_right, indent, header)
         return
     padded = []  # by hand, as rich takes over a second to lay out a thousand rows
     for line in lines:
         gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
-        cells = zip(line, gaps, to_right, strict=True)
-        padded.append("  ".join(gap + text if right else text + gap for text, gap, right in cells))
+        parts = zip(line, gaps, to_right, strict=True)
+        padded.append("  ".join(gap + text if right else text + gap for text, gap, right in parts))
     if header and padded:
-        say(padded.pop(0).rstrip(), "bold", indent)
+        console().print(" " * indent + padded.pop(0).rstrip(), style="bold", soft_wrap=True)
     for text in padded:
         print(" " * indent + text.rstrip())
 
