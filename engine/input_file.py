@@ -1,10 +1,13 @@
 """A setting that names a text file. The log holds the text, so a replay needs no file."""
 
 import os
+import tomllib
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+
+from simledger.events.errors import BadInput
 
 MAX_FILE_BYTES = 30 * 2**20
 DIGEST_PREFIX = "sha256:"
@@ -61,3 +64,13 @@ class InputFile:
         if info.context:
             info.context["files"][name] = self
         return name
+
+
+def read_toml(file: Path, advice: str) -> dict[str, Any]:
+    """`advice` says what to do if the file is not TOML."""
+    try:
+        return tomllib.loads(InputFile.read(file).text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{file} is not valid TOML: {error}. {advice}") from None
+    except ValueError as error:
+        raise BadInput(f"{error}.") from None

@@ -72,6 +72,10 @@ class Journal:
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):  # blank or torn
                     yield msgspec.json.decode(line, type=Entry)
 
+    def begin(self, inherited: Iterable[Entry]) -> None:
+        with self._path.open("wb") as file:
+            file.writelines(encode(entry) + b"\n" for entry in inherited)
+
     def add(self, entry: Entry) -> None:
         """Written at once, to outlive the process. What a full disk refuses is tried again."""
         self._unwritten += encode(entry) + b"\n"

@@ -51,13 +51,17 @@ def index_of(path: Path, name: str, *, cached: bool) -> Index:
     return index
 
 
-def _cache_stem(path: Path) -> Path | None:
-    """Named by inode and change time, which neither an edit nor a stranger's copy can keep."""
+def stamp_of(path: Path) -> tuple[int, int, int, int]:
+    """It holds the inode and change time, which neither an edit nor a stranger's copy can keep."""
     stat = path.stat()
-    if stat.st_size < CACHE_FROM_BYTES or time.time() - stat.st_ctime < _SETTLED_S:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _cache_stem(path: Path) -> Path | None:
+    _, size, _, changed_ns = stamp = stamp_of(path)
+    if size < CACHE_FROM_BYTES or time.time() - changed_ns / 1e9 < _SETTLED_S:
         return None
-    stamp = f"{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
-    return path.parent / "cache" / f"simledger-{stamp}"
+    return path.parent / "cache" / f"simledger-{'-'.join(map(str, stamp))}"
 
 
 def _load(cache: Path) -> Index | None:

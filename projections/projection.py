@@ -60,9 +60,12 @@ class Projection:
 P = TypeVar("P", bound=Projection)
 
 
-def folding(projection: Projection, log: Log, at: int | None = None) -> Iterator[Record[Event]]:
+def folding(
+    projection: Projection, log: Log, at: int | None = None, start: int = 0
+) -> Iterator[Record[Event]]:
     """Apply each event that the projection handles, and yield it afterwards."""
-    for record in log.events(*(kind for kind, _ in projection.handlers.values()), at=at):
+    handled = (kind for kind, _ in projection.handlers.values())
+    for record in log.events(*handled, start=start, at=at):
         projection.apply(record)
         yield record
 

@@ -10,18 +10,22 @@ from typing import Any, Literal, TypeVar
 
 from simledger.engine.access import Meter
 from simledger.engine.journal import Journal, Receipt, read_receipts
-from simledger.engine.models.roster import DEFAULT_ROLE, FUNCTION, is_served
+from simledger.engine.models.roster import (
+    FUNCTION,
+    is_served,
+    models_text,
+    served_among,
+)
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput
 from simledger.events.event import Event, Record
 from simledger.events.log import Log
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection, project
+from simledger.replay import locks
 from simledger.replay.notes import Notes
 
 EVENTS = "events.jsonl"
-_LOCK = "lock"
-_OUTLAST_A_READER_S = 0.5
 
 E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
@@ -85,7 +89,7 @@ class Recording(Log):
 
     @property
     def uses_a_server(self) -> bool:
-        return any(map(is_served, (*self.started.models.values(), self.started.embedder)))
+        return bool(served_among(self.started.models, self.started.embedder))
 
     @property
     def cost(self) -> float | None:
@@ -98,38 +102,22 @@ class Recording(Log):
 
     @property
     def models(self) -> str:
-        """The models in a few words, such as `gpt-4o-mini, editor=gpt-4o`."""
-        named = sorted(self.started.models.items(), key=lambda item: item[0] != DEFAULT_ROLE)
-        return ", ".join(name if role == DEFAULT_ROLE else f"{role}={name}" for role, name in named)
+        return models_text(self.started.models)
 
     @property
     def status(self) -> Status:
         if self.ending:
             return self.ending
-        if self.folder is None or not (self.folder / _LOCK).exists():
-            return "stopped"
-        try:
-            with self.writing(patience_s=0):
-                return "stopped"
-        except BadInput:
-            return "running"
-        except OSError:
-            return "stopped"
+        return "running" if self.folder and locks.is_held(self.folder) else "stopped"
 
     @contextmanager
-    def writing(self, patience_s: float = _OUTLAST_A_READER_S) -> Iterator[Path]:
+    def writing(self) -> Iterator[Path]:
         """Hold the one writer's lock, and give the run's folder."""
-        from filelock import FileLock, Timeout
-
         if self.folder is None:
             raise BadInput(
                 f"{self.name} is not a run's folder. Use `simledger fork` to go on from it."
             )
-        try:
-            lock = FileLock(self.folder / _LOCK).acquire(timeout=patience_s)
-        except Timeout:
-            raise BadInput(f"Another process is writing {self.name}. Wait, or stop it.") from None
-        with lock:
+        with locks.holding(self.folder, f"writing {self.name}"):
             yield self.folder
 
     def summary(self) -> dict[str, Any]:

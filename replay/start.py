@@ -16,7 +16,7 @@ import msgspec
 from simledger.engine import settings
 from simledger.engine.access import Access
 from simledger.engine.execute import Job
-from simledger.engine.journal import JOURNAL, Entry, Journal, read_receipts
+from simledger.engine.journal import Entry, Journal, read_receipts
 from simledger.engine.ledger import Ledger, Sealed
 from simledger.engine.models.embedders import LEXICAL, MINILM, check_minilm
 from simledger.engine.models.endpoint import Endpoint
@@ -32,7 +32,6 @@ from simledger.engine.models.roster import (
 from simledger.engine.program import Program
 from simledger.engine.tape import Tape
 from simledger.events.core import FORMAT, RunStarted
-from simledger.events.encoding import encode
 from simledger.events.errors import BadInput, Stopped
 from simledger.replay.notes import Notes, Source, code_of
 from simledger.replay.recording import EVENTS, Recording
@@ -86,8 +85,7 @@ def start(
         )
         _with_limits(stamped, access).write(folder)
         if job.started.parent:
-            with (folder / JOURNAL).open("wb") as journal:
-                journal.writelines(encode(entry) + b"\n" for entry in inherited)
+            Journal(folder).begin(inherited)
         with (folder / EVENTS).open("wb") as file:
             opening = Ledger(Tape(folder / EVENTS, 0, open_end=lambda: file))
             try:

@@ -7,7 +7,6 @@ from typing import Any
 from msgspec.structs import astuple
 
 from simledger.events.errors import BadInput
-from simledger.projections import BUILT_IN
 from simledger.projections.database import Database, Table
 from simledger.projections.projection import Projection, folding
 from simledger.replay.recording import Recording
@@ -43,7 +42,7 @@ _RECEIPTS = {
 
 def database_of(
     runs: Sequence[Recording],
-    projections_of: Callable[[Recording], Iterable[type[Projection]]] = lambda _: BUILT_IN,
+    projections_of: Callable[[Recording], Iterable[type[Projection]]],
     more: Mapping[str, Table] | None = None,
 ) -> Database:
     tables = {

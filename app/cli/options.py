@@ -1,6 +1,5 @@
 """The arguments and flags that commands share, and how their text is read."""
 
-import tomllib
 from collections.abc import Callable
 from enum import StrEnum
 from functools import wraps
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from simledger.engine.access import Access, AccessOptions
-from simledger.engine.input_file import InputFile
+from simledger.engine.input_file import read_toml
 from simledger.engine.models.roster import DEFAULT_ROLE
 from simledger.events.errors import BadInput
 
@@ -101,7 +100,8 @@ def asking_models(command: Callable[..., None]) -> Callable[..., None]:
 
 def settings_from(file: Path | None, assignments: list[str] | None) -> dict[str, Any]:
     pairs = (split(assignment, "--set", "K=V") for assignment in assignments or ())
-    return {**(read_toml(file) if file else {}), **dict(pairs)}
+    advice = 'Write one setting a line, like market = "auction".'
+    return {**(read_toml(file, advice) if file else {}), **dict(pairs)}
 
 
 def models_from(flags: list[str] | None) -> dict[str, str]:
@@ -114,17 +114,6 @@ def split(text: str, flag: str, form: str) -> tuple[str, str]:
     if not equals or not key.strip():
         raise BadInput(f"{flag} takes {form}, not {text!r}.")
     return key.strip(), value
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(InputFile.read(file).text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(
-            f'{file} is not valid TOML: {error}. Write one setting a line, like market = "auction".'
-        ) from None
-    except ValueError as error:
-        raise BadInput(f"{error}.") from None
 
 
 def _price(flag: str) -> tuple[str, tuple[float, float]]:

@@ -7,6 +7,7 @@ from simledger.definition import Scenario
 from simledger.engine.journal import JOURNAL, write_whole
 from simledger.events.errors import DamagedLog
 from simledger.replay.checks import verify_run
+from simledger.replay.locks import LOCK
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import is_name
 from simledger.studies.manifest import StudyFolder
@@ -14,7 +15,7 @@ from simledger.studies.orders import Order
 
 Files = dict[str, bytes]
 
-_LOCAL = {"lock", "cache"}
+_LOCAL = {LOCK, "cache"}
 
 
 def files_in(folder: Path) -> Files:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from simledger.engine.input_file import InputFile
-from simledger.engine.models.roster import DEFAULT_ROLE, Model, by_role, name_of
+from simledger.engine.input_file import read_toml
+from simledger.engine.models.roster import Model, by_role, models_text
 from simledger.events.errors import BadInput, unknown
 from simledger.studies.layers import clash, dotted
 from simledger.studies.manifest import Paper, Plot, text_of
@@ -65,12 +64,7 @@ def file_of(study: str | os.PathLike[str]) -> Path:
 
 
 def read_design(file: Path) -> Design:
-    try:
-        return design_from(tomllib.loads(InputFile.read(file).text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{file} is not valid TOML: {error}. Mend that line.") from None
-    except ValueError as error:
-        raise BadInput(f"{error}.") from None
+    return design_from(read_toml(file, "Mend that line."))
 
 
 def design_from(content: Mapping[str, Any]) -> Design:
@@ -149,12 +143,6 @@ def models_of(given: Any) -> dict[str, Model]:
             "To compare several, use models = [...]."
         )
     return models
-
-
-def models_text(models: Mapping[str, Model]) -> str:
-    """Such as `gpt-4o-mini, editor=gpt-4o`."""
-    roles = sorted(models, key=lambda role: (role != DEFAULT_ROLE, role))
-    return ", ".join(f"{role}=" * (role != DEFAULT_ROLE) + name_of(models[role]) for role in roles)
 
 
 def _listed(condition: dict[str, Any], settings: Sequence[str]) -> Choice:

@@ -12,13 +12,13 @@ from typing import Any
 import msgspec
 
 from simledger.engine.access import Access
-from simledger.engine.journal import JOURNAL, Entry, Journal
+from simledger.engine.journal import Entry, Journal
 from simledger.engine.models.roster import RULES, is_served
 from simledger.events.core import EffectRan, InputRead, LlmCalled, RunStarted, TextEmbedded
-from simledger.events.encoding import encode, plain
+from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, DamagedLog, Diverged
 from simledger.events.event import Record
-from simledger.replay.differences import flattened
+from simledger.replay.differences import changed_leaves
 from simledger.replay.fingerprints import differ, fingerprint
 from simledger.replay.notes import SCENARIO, Notes
 from simledger.replay.recording import EVENTS, Recording
@@ -111,8 +111,7 @@ def set_aside(run: Recording, store: Store, name: str) -> None:
             for answer in answers
             if not isinstance(answer, EffectRan) and is_served(answer.model)
         )
-        with (folder / JOURNAL).open("wb") as journal:
-            journal.writelines(encode(entry) + b"\n" for entry in paid)
+        Journal(folder).begin(paid)
 
     store.create(run.name, fill)
 
@@ -134,11 +133,8 @@ def _head_afresh(plan: Plan, cell: Cell) -> str | None:
 
 
 def _change(before: RunStarted, after: RunStarted) -> str:
-    old, new = (dict(flattened(plain(started))) for started in (before, after))
     changes = [
-        f"{name.removeprefix('config.')} was {text_of(old.get(name))} "
-        f"and is now {text_of(new.get(name))}"
-        for name in {**old, **new}
-        if old.get(name) != new.get(name)
+        f"{name.removeprefix('config.')} was {text_of(old)} and is now {text_of(new)}"
+        for name, (old, new) in changed_leaves(plain(before), plain(after)).items()
     ]
     return "; ".join(changes[:5]) or "a number is now of another type"

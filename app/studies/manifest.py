@@ -14,12 +14,12 @@ import msgspec
 from simledger.engine.journal import write_whole
 from simledger.events.core import RunStarted
 from simledger.events.encoding import encode, encode_sorted
-from simledger.events.errors import BadInput, DamagedLog
+from simledger.events.errors import DamagedLog
+from simledger.replay import locks
 from simledger.replay.store import Store, StorePath, is_name
 
 _STUDIES = ".studies"
-_MANIFEST, _ACCOUNT, _LOCK = "study.json", "account.json", "lock"
-_OUTLAST_A_READER_S = 0.5
+_MANIFEST, _ACCOUNT = "study.json", "account.json"
 
 T = TypeVar("T")
 
@@ -114,26 +114,14 @@ class StudyFolder:
         write_whole(path, [msgspec.json.format(encode(content)), b"\n"])
 
     @contextmanager
-    def writing(self, patience_s: float = _OUTLAST_A_READER_S) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         """Hold the lock of the one sweep that may run this study."""
-        from filelock import FileLock, Timeout
-
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / _LOCK).acquire(timeout=patience_s)
-        except Timeout:
-            raise BadInput(f"Another process is running {self.name}. Wait, or stop it.") from None
-        with lock:
+        with locks.holding(self.path, f"running {self.name}"):
             yield
 
     def is_running(self) -> bool:
-        try:
-            with self.writing(patience_s=0):
-                return False
-        except BadInput:
-            return True
-        except OSError:  # a read-only store
-            return False
+        return locks.is_held(self.path)
 
     def _read(self, file: str, kind: type[T]) -> T:
         try:

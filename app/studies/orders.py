@@ -11,7 +11,7 @@ import msgspec
 from simledger.definition import Scenario
 from simledger.engine.access import Access, Meter
 from simledger.engine.models.endpoint import Endpoint
-from simledger.engine.models.roster import Embedder, Model, Roster, is_served
+from simledger.engine.models.roster import Embedder, Model, Roster, served_among
 from simledger.events.core import InputRead, RunStarted
 from simledger.events.errors import BadInput, OverBudget, ScenarioFailed, SimledgerError, Stopped
 from simledger.registry import find
@@ -38,7 +38,7 @@ class Setup:
 
     @property
     def served(self) -> list[str]:
-        return list(filter(is_served, (*self.started.models.values(), self.started.embedder)))
+        return served_among(self.started.models, self.started.embedder)
 
     @property
     def can_travel(self) -> bool:

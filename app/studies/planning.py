@@ -13,7 +13,7 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.access import Access
-from simledger.engine.models.roster import DEFAULT_ROLE, RULES, Embedder, Models
+from simledger.engine.models.roster import DEFAULT_ROLE, RULES, Embedder, Models, models_text
 from simledger.events.core import InputRead
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
@@ -82,7 +82,7 @@ def plan_study(study: StudySource, changes: Changes, access: Access) -> Plan:
         read = tuple(files.setdefault(each, each) for each in job.files)
         embedder = design.embedder or job.started.embedder
         setups[label] = setup = Setup(address, scenario.source, job.started, read, models, embedder)
-        model = designs.models_text(models)
+        model = models_text(models)
         conditions[label] = Condition(label, plain(choice.factors), model, job.started.config)
         cells += _cells_of(name, label, choice, setup)
     manifest = Manifest(
@@ -109,8 +109,8 @@ def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
 def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
     """Another model makes another study, so one file serves for a rehearsal and the real thing."""
     if (name := changes.get("name")) is None:
-        models = designs.models_text(designs.models_of(changes.get("model")))
-        own = {designs.models_text(designs.models_of(each.model or RULES)) for each in choices}
+        models = models_text(designs.models_of(changes.get("model")))
+        own = {models_text(designs.models_of(each.model or RULES)) for each in choices}
         is_own = not models or own == {models}
         name = stem if is_own else f"{stem}@{models.replace(', ', ',')}"
         return name if is_name(name) and len(name.encode()) <= _MAX_NAME_BYTES else _slug(name)

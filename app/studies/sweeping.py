@@ -114,20 +114,10 @@ def _account_for(
     if needs_key:
         endpoint.key()
     if account.budget is not None:
-        _check_prices(served, endpoint, account)
+        from simledger.engine.models.prices import Prices
+
+        Prices(endpoint.address, account.prices).require(served)
     return account
-
-
-def _check_prices(models: list[str], endpoint: Endpoint, account: Account) -> None:
-    from simledger.engine.models.prices import Prices
-
-    prices = Prices(endpoint.address, account.prices)
-    for model in models:
-        if prices.usd(model, 1, 1) is None:
-            raise BadInput(
-                f"A budget needs the price of {model}, which is not known. Give it with "
-                f"--price {model}=IN,OUT (dollars for a million tokens), or use --max-calls."
-            )
 
 
 def _take_stock(

@@ -7,7 +7,7 @@ from typing import Any
 
 from simledger.events.encoding import plain
 from simledger.events.log import Log
-from simledger.projections.projection import Projection
+from simledger.projections.projection import Projection, folding
 from simledger.reporting.faults import blaming
 
 EVERY_EVENTS = 50_000
@@ -32,7 +32,6 @@ class Checkpoints:
 
     def _folded(self, kind: type[Projection], passed: int, at: int) -> Projection:
         projection = deepcopy(self._kept[kind][passed - 1]) if passed else kind()
-        handled = (event for event, _ in kind.handlers.values())
-        for record in self._log.events(*handled, start=passed * EVERY_EVENTS, at=at):
-            projection.apply(record)
+        for _ in folding(projection, self._log, at, start=passed * EVERY_EVENTS):
+            pass
         return projection

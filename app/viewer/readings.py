@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -44,8 +43,3 @@ class Readings(Generic[T]):
             earlier = last.future.result() if last and not last.future.exception() else None
             self._latest[name] = Reading(read, stamp, earlier)
             return self._latest[name]
-
-
-def stamp_of(path: Path) -> tuple[int, ...]:
-    stat = path.stat()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -11,6 +11,7 @@ from simledger.engine.journal import Receipt
 from simledger.events.chain import checked_lines
 from simledger.events.errors import BadInput, SimledgerError, unknown
 from simledger.events.event import Record
+from simledger.events.index import stamp_of
 from simledger.events.log import decoder_of
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
@@ -21,7 +22,7 @@ from simledger.replay.store import Store, StorePath
 from simledger.reporting.subjects import RunSubject
 from simledger.studies import Study, load_study, study_names
 from simledger.viewer.checkpoints import Checkpoints
-from simledger.viewer.readings import Reading, Readings, stamp_of
+from simledger.viewer.readings import Reading, Readings
 
 _FRESHER_WITHIN_S = 0.2
 

@@ -1,9 +1,11 @@
 """What calls cost. A model with no known price is unpriced, never free."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from genai_prices import Usage, calc_price
+
+from simledger.events.errors import BadInput
 
 
 class Prices:
@@ -24,6 +26,15 @@ class Prices:
         cached = min(cached, tokens_in)
         usage = Usage(input_tokens=tokens_in, cache_read_tokens=cached, output_tokens=tokens_out)
         return float(calc_price(usage, model, provider_id=provider).total_price)
+
+    def require(self, models: Iterable[str]) -> None:
+        """Refuse a dollar budget that could not hold."""
+        for model in models:
+            if self.usd(model, 1, 1) is None:
+                raise BadInput(
+                    f"{model} has no known price, so a dollar budget cannot hold. Give it one with "
+                    f"--price {model}=IN,OUT (dollars for a million tokens), or use --max-calls."
+                )
 
     def _provider_of(self, model: str) -> str | None:
         usage = Usage(input_tokens=1)

@@ -49,6 +49,16 @@ def is_served(name: str) -> bool:
     return name != RULES and name not in LOCAL_EMBEDDERS and not name.startswith(FUNCTION)
 
 
+def served_among(models: Mapping[str, str], embedder: str) -> list[str]:
+    return list(filter(is_served, (*models.values(), embedder)))
+
+
+def models_text(models: Mapping[str, Model]) -> str:
+    """Such as `gpt-4o-mini, editor=gpt-4o`."""
+    roles = sorted(models, key=lambda role: (role != DEFAULT_ROLE, role))
+    return ", ".join(f"{role}=" * (role != DEFAULT_ROLE) + name_of(models[role]) for role in roles)
+
+
 class Roster:
     def __init__(
         self,
@@ -74,7 +84,7 @@ class Roster:
 
     @property
     def served(self) -> list[str]:
-        return [name for name in (*self.names.values(), self.embedder_name) if is_served(name)]
+        return served_among(self.names, self.embedder_name)
 
     @property
     def functions(self) -> dict[str, Callable[..., object]]:

@@ -22,7 +22,7 @@ from simledger.engine.models.roster import pack_vector
 from simledger.engine.questions import OUTPUT_CAPS, Question, Request, TextToEmbed
 from simledger.events.core import Answer, LlmCalled, TextEmbedded
 from simledger.events.encoding import encode, plain
-from simledger.events.errors import BadInput, Stopped
+from simledger.events.errors import Stopped
 
 BUDGET_OUTPUT_CAP = 4096  # tokens, for a request with no cap under a dollar budget
 _MAX_IMAGE_TOKENS = 50_000  # gpt-4o-mini bills up to 48,169 for one image
@@ -40,12 +40,8 @@ class Server:
         self._dialects: defaultdict[str, Dialect] = defaultdict(Dialect)
         self._has_answered = self._has_rejected = False
         key = endpoint.key()
-        for model in models:
-            if access.budget is not None and self._prices.usd(model, 1, 1) is None:
-                raise BadInput(
-                    f"{model} has no known price, so a dollar budget cannot hold. Give it one with "
-                    f"--price {model}=IN,OUT (dollars for a million tokens), or use --max-calls."
-                )
+        if access.budget is not None:
+            self._prices.require(models)
         self._client = openai.AsyncOpenAI(
             base_url=endpoint.url,
             api_key=key or "none",
