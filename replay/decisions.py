@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -30,14 +31,11 @@ class Hearing:
     adoptions: dict[int, Record[EditAdopted]] = field(default_factory=dict)
     overruled: list[Record[EditAdopted]] = field(default_factory=list)  # with no verdict behind
 
-    def working_for(self, seq: int) -> Record[GateDecided] | None:
-        """The working of the edit that this proposal, pair, decision or adoption belongs to."""
-        for working in self.workings:
-            later = (self.decisions.get(working.seq), self.adoptions.get(working.seq))
-            own = (working.seq, working.data.proposal, *working.data.pairs)
-            if seq in own or any(record and record.seq == seq for record in later):
-                return working
-        return None
+    def seqs_of(self, working: Record[GateDecided]) -> list[int]:
+        """One edit's events: its working, proposal, pairs, decision and adoption."""
+        later = (self.decisions.get(working.seq), self.adoptions.get(working.seq))
+        earlier = (working.data.proposal, *working.data.pairs)
+        return [working.seq, *earlier, *(record.seq for record in later if record)]
 
     @property
     def is_complete(self) -> bool:
@@ -74,8 +72,22 @@ def hearings(log: Log) -> list[Hearing]:
     return found[:-1] if found and not log.ending and not found[-1].is_complete else found
 
 
-def hearing_of(log: Log, seq: int) -> tuple[Hearing, Record[GateDecided]] | None:
-    return next(((each, w) for each in hearings(log) if (w := each.working_for(seq))), None)
+Heard = tuple[Hearing, Record[GateDecided]]
+
+# A report asks about every edit, and a log's events do not change once it is read.
+_heard_in = WeakKeyDictionary[Log, dict[int, Heard]]()
+
+
+def hearing_of(log: Log, seq: int) -> Heard | None:
+    """The first hearing that the event at `seq` belongs to, with the working of its edit."""
+    if log not in _heard_in:
+        heard: dict[int, Heard] = {}
+        for hearing in hearings(log):
+            for working in hearing.workings:
+                for own in hearing.seqs_of(working):
+                    heard.setdefault(own, (hearing, working))
+        _heard_in[log] = heard
+    return _heard_in[log].get(seq)
 
 
 def audit(log: Log, hearing: Hearing) -> Iterator[str]:

@@ -16,6 +16,7 @@ from simledger.cli.studying import study_called
 from simledger.cli.terminal import progress, say, say_json, say_table
 from simledger.engine.access import AccessOptions
 from simledger.events.errors import BadInput
+from simledger.replay.store import Store
 from simledger.studies import Study, replay_study, verify_study
 from simledger.studies.audit import StudyAudit
 
@@ -94,13 +95,13 @@ def why(
         with progress() as show:
             access["progress"] = show
             other = api.what_if(
-                run,
+                recorded,
                 subject,
                 name=name,
                 scenario=scenario,
                 model=models_from(model),
                 switch_endpoint=switch_endpoint,
-                store=store,
+                store=Store(store).path,
                 **access,
             )
     if format is Format.JSON:
