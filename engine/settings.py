@@ -17,22 +17,6 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, key by key. A dotted key reaches into a nested setting."""
-    result: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            name, dot, rest = key.partition(".")
-            below = result.get(name)
-            below = below if isinstance(below, Mapping) else {}
-            if dot:
-                value = merged(below, {rest: value})
-            elif isinstance(value, Mapping):
-                value = {**below, **value}
-            result[name] = value
-    return result
-
-
 def settle(
     model: "type[BaseModel]",
     given: Mapping[str, Any],
@@ -77,9 +61,21 @@ def _laid_over(
         has_fields = is_dataclass(default) or hasattr(default, "model_dump")
         if dot or (has_fields and isinstance(value, Mapping)):
             below = plain(default) if has_fields or isinstance(default, Mapping) else {}
-            value = merged({name: settings.get(name, below)}, {key: value})[name]
+            value = _with({name: settings.get(name, below)}, key, value)[name]
         settings[name] = value
     return settings
+
+
+def _with(table: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A dotted key reaches into a nested table. A name that is there may itself hold a dot."""
+    known = (name for name in table if f"{key}.".startswith(f"{name}."))
+    name = max(known, key=len, default=key.partition(".")[0])
+    below = table[name] if isinstance(table.get(name), Mapping) else {}
+    if name != key:
+        value = _with(below, key.removeprefix(f"{name}."), value)
+    elif isinstance(value, Mapping):
+        value = {**below, **value}
+    return {**table, name: value}
 
 
 def from_log(

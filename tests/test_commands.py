@@ -266,3 +266,19 @@ class Broken(simledger.Projection):
     cli("run auction.py --name a")
     err = cli("state a broken", expect=1).err
     assert "in auction.py, line" in err and "AttributeError" in err
+
+
+def test_setting_one_entry_of_a_dict_keeps_keys_that_hold_a_dot(cli):
+    Path("priced.py").write_text(
+        "import pydantic, simledger\n"
+        "class Config(pydantic.BaseModel):\n"
+        "    weights: dict = {'gpt-4.1': 1, 'x': 2}\n"
+        "@simledger.scenario\n"
+        "async def priced(run, config: Config): pass\n"
+    )
+    for assignment, weights in (
+        ("x=new", {"gpt-4.1": 1, "x": "new"}),
+        ("gpt-4.1=new", {"gpt-4.1": "new", "x": 2}),
+    ):
+        ran = cli(f"run priced.py --set weights.{assignment} --format json")
+        assert ran.json["config"] == {"weights": weights}
