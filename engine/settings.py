@@ -66,12 +66,12 @@ def _laid_over(
     return settings
 
 
-def _with(table: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+def _with(table: Mapping[Any, Any], key: str, value: Any) -> dict[Any, Any]:
     """A dotted key reaches into a nested table. A name that is there may itself hold a dot."""
     known = (name for name in table if f"{key}.".startswith(f"{name}."))
-    name = max(known, key=len, default=key.partition(".")[0])
+    name = max(known, key=lambda each: len(str(each)), default=key.partition(".")[0])
     below = table[name] if isinstance(table.get(name), Mapping) else {}
-    if name != key:
+    if str(name) != key:
         value = _with(below, key.removeprefix(f"{name}."), value)
     elif isinstance(value, Mapping):
         value = {**below, **value}

@@ -282,3 +282,17 @@ def test_setting_one_entry_of_a_dict_keeps_keys_that_hold_a_dot(cli):
     ):
         ran = cli(f"run priced.py --set weights.{assignment} --format json")
         assert ran.json["config"] == {"weights": weights}
+
+
+def test_one_entry_of_a_dict_with_number_keys_can_be_set(cli):
+    Path("levels.py").write_text(
+        "import pydantic, simledger\n"
+        "class Config(pydantic.BaseModel):\n"
+        "    prizes: dict[int, int] = {1: 10, 2: 20}\n"
+        "@simledger.scenario\n"
+        "async def levels(run, config: Config): pass\n"
+    )
+    ran = cli("run levels.py --name a --set prizes.1=5 --set prizes.3=30 --format json")
+    assert ran.json["config"] == {"prizes": {"1": 5, "2": 20, "3": 30}}
+    forked = simledger.fork("a", config={"prizes.2": 7})
+    assert forked.started.config == {"prizes": {"1": 5, "2": 7, "3": 30}}
