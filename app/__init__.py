@@ -1,6 +1,7 @@
 """Record, replay, query and audit societies of LLM agents. `docs/api.md` describes each name."""
 
 # `replay` is also a subpackage. Importing `api` loads that first, so the function keeps the name.
+from simledger import notebooks
 from simledger.api import (
     diff,
     fork,
@@ -16,12 +17,13 @@ from simledger.api import (
     why,
 )
 from simledger.definition import Demo, Scenario, scenario
+from simledger.engine.config import InputFile
 from simledger.engine.gates import Candidate, Gate
-from simledger.engine.input_file import InputFile
-from simledger.engine.questions import Request
+from simledger.engine.gateway.models import Model
+from simledger.engine.gateway.requests import Request, Response
+from simledger.engine.random import Stream
 from simledger.engine.replies import EffectFailed, Embedding, Reply, Result, UnusableReply
 from simledger.engine.run import Run, Verdict
-from simledger.engine.streams import Stream
 from simledger.events.core import EffectRan, LlmCalled, TextEmbedded
 from simledger.events.errors import (
     BadInput,
@@ -66,6 +68,8 @@ from simledger.replay.recording import Recording
 from simledger.reporting import report, save_figures
 from simledger.studies import Study, estimate, load_study, replay_study, sweep, verify_study
 
+notebooks.install()
+
 __all__ = [
     "AdviceAdopted",
     "AgentBorn",
@@ -93,6 +97,7 @@ __all__ = [
     "LearningStarted",
     "Lineage",
     "LlmCalled",
+    "Model",
     "MoneyTransferred",
     "OverBudget",
     "PairEvaluated",
@@ -102,6 +107,7 @@ __all__ = [
     "Recording",
     "Reply",
     "Request",
+    "Response",
     "Result",
     "Reward",
     "RewardsPaid",

@@ -1,4 +1,4 @@
-from simledger.cli import main
+from simledger.cli import start
 
 if __name__ == "__main__":
-    main()
+    start()

@@ -3,27 +3,39 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.engine.access import Access, AccessOptions
-from simledger.engine.models.endpoint import Endpoint
-from simledger.engine.models.roster import Embedder, Models, by_role
+from simledger.engine.gateway.models import Embedder, GivenModel, Models, by_role
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import EMBEDDER
+from simledger.engine.gateway.routing import Router, check_shared_options
+from simledger.events.core import Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
-from simledger.registry import ScenarioName, find, projections_of, scenario_at_hand, scenario_of
-from simledger.replay import forks, start
+from simledger.projections.projection import Projection
+from simledger.registry import (
+    ScenarioName,
+    find,
+    own_projections,
+    projections_of,
+    scenario_at_hand,
+    scenario_of,
+)
+from simledger.replay import runner
 from simledger.replay.checks import Verification, verify_run
 from simledger.replay.comparison import Comparison, WhatIf, compare
 from simledger.replay.decisions import decision_behind
 from simledger.replay.explanation import Explanation, Section
-from simledger.replay.notes import Notes
+from simledger.replay.forks import Changes, Fork, ForkEstimate
+from simledger.replay.metadata import Metadata
 from simledger.replay.pack import SUFFIX, write_pack
+from simledger.replay.planning import job_of, new_job
 from simledger.replay.recording import Recording
-from simledger.replay.rerun import rerun
 from simledger.replay.store import RunName, Store, StorePath, check_output
 from simledger.replay.why import explain, seq_of
 from simledger.sources import refuse_while_loading
@@ -43,24 +55,24 @@ def record(
     seed: int = 0,
     model: Models | None = None,
     embedder: Embedder | None = None,
+    order: Order = "request",
     store: StorePath = None,
     name: str | None = None,
-    **options: Unpack[AccessOptions],
+    **options: Any,
 ) -> Recording:
-    """Run a scenario into a new log. `model` is a name, a function, or a dict of them by role."""
+    """Run a scenario into a new log. `options` are the fields of `Options`.
+
+    `model` is a name, a `Model`, a function, or a dict of those by role.
+    """
     refuse_while_loading()
-    found, runs, access = find(scenario), Store(store), Access(**options)
+    found, runs = find(scenario), Store(store)
     name = runs.free_name(found.name) if name is None else name
     runs.check_free(name)
-    job, roster = start.plan(found, dict(config or {}), seed, by_role(model), embedder, access)
-    address = None
-    if roster.served:
-        roster.server()  # a missing key or price shows now, before anything is written
-        address = Endpoint.of(access).address
-    elif access.base_url:
-        raise BadInput("A base URL is given, but no model to ask there. Name one with --model.")
-    notes = Notes(source=found.source, endpoint=address)
-    return _with_projections(start.start(runs, name, job, roster, access, notes), found)
+    router = Router.of(by_role(model), embedder, Options(**options))
+    job = new_job(found, [dict(config or {})], seed, order, router)
+    check_shared_options([router], router.options)
+    ended = runner.record(runs, name, job, router, Metadata(source=found.source))
+    return _with_projections(ended, found)
 
 
 def resume(
@@ -69,19 +81,21 @@ def resume(
     scenario: ScenarioName | None = None,
     model: Models | None = None,
     embedder: Embedder | None = None,
-    switch_endpoint: bool = False,
     store: StorePath = None,
-    **options: Unpack[AccessOptions],
+    **options: Any,
 ) -> Recording:
-    """Continue a stopped run. Only a model that is a function needs to be given again."""
+    """Continue a stopped run. Give again only a model that is a function or has its own URL."""
     refuse_while_loading()
-    stopped = load(run, store=store)
-    found, access = scenario_of(stopped, scenario), Access(**options)
-    models = by_role(model)
-    ended = start.resume(stopped, found, found.source, models, embedder, access, switch_endpoint)
+    stopped = Store(store).open(run)
+    found, models = scenario_of(stopped, scenario), _by_role(model, embedder)
+    ended = runner.resume(stopped, partial(job_of, found), found.source, models, Options(**options))
     return _with_projections(ended, found)
 
 
+@overload
+def fork(run: RunName, *, dry_run: Literal[True], **keywords: Any) -> ForkEstimate: ...
+@overload
+def fork(run: RunName, **keywords: Any) -> Recording: ...
 def fork(
     run: RunName,
     *,
@@ -93,21 +107,25 @@ def fork(
     at: int | None = None,
     reply: tuple[int, str] | None = None,
     flip: int | None = None,
-    switch_endpoint: bool = False,
+    order: Order | None = None,
+    dry_run: bool = False,
     store: StorePath = None,
-    **options: Unpack[AccessOptions],
-) -> Recording:
-    """Run again with a change, reusing the parent's reply to every identical request."""
+    **options: Any,
+) -> Recording | ForkEstimate:
+    """Run again with a change, reusing the parent's reply to every identical request.
+
+    With `dry_run`, only count what it would keep, run again and buy.
+    """
     refuse_while_loading()
-    parent, runs = load(run, store=store), _store_beside(run, store)
+    parent, runs = Store(store).open(run).reread(may_be_cut=True), _store_beside(run, store)
     name = runs.free_name(f"{parent.name}-fork") if name is None else name
     runs.check_free(name)
     found = scenario_of(parent, scenario)
-    changes = forks.Changes(
-        config or {}, by_role(model), embedder, at, reply, flip, switch_endpoint
-    )
-    ended = forks.fork(parent, found, found.source, changes, Access(**options), runs, name)
-    return _with_projections(ended, found)
+    changes = Changes(config or {}, _by_role(model, embedder), at, reply, flip, order)
+    planned = Fork(parent, found.source, changes, Options(**options))
+    if dry_run:
+        return planned.estimate(planned.job(found))
+    return _with_projections(planned.start(runs, name, planned.job(found)), found)
 
 
 def load(run: RunName, *, store: StorePath = None) -> Recording:
@@ -130,7 +148,7 @@ def replay(
         len(recorded)  # a damaged log must leave no file
         check_output(Path(out), recorded, replaces=(".jsonl",))
     found = scenario_of(recorded, scenario)
-    rerun(recorded, found, None if out is None else Path(out))
+    runner.replay(recorded, job_of(found, recorded), None if out is None else Path(out))
     return _with_projections(recorded, found)
 
 
@@ -142,7 +160,7 @@ def verify(
     store: StorePath = None,
 ) -> Verification:
     """Check the chain, the ending and the invariants. A broken chain raises `DamagedLog`."""
-    recorded = Store(store).open(run).reread(cached=False)
+    recorded = Store(store).open(run).reread(cached=False, may_be_cut=True)
     found, why_not = scenario_at_hand(recorded, scenario)
     return verify_run(recorded, found.invariants if found else (), why_not, head)
 
@@ -157,7 +175,7 @@ def state(
 ) -> Any:
     """A projection by its name, in JSON's types, just after event `at` or at the end."""
     recorded = load(run, store=store)
-    found, why_not = scenario_at_hand(recorded, scenario)
+    found, why_not = own_projections(recorded, scenario, projection)
     known = projections_of(found)
     if projection not in known:
         raise BadInput(f"{unknown('projection', projection, known)} {why_not or ''}".strip())
@@ -197,9 +215,8 @@ def what_if(
     name: str | None = None,
     scenario: ScenarioName | None = None,
     model: Models | None = None,
-    switch_endpoint: bool = False,
     store: StorePath = None,
-    **options: Unpack[AccessOptions],
+    **options: Any,
 ) -> WhatIf:
     """Fork with the decision behind `subject` reversed, and compare the two runs."""
     parent, runs = load(run, store=store), _store_beside(run, store)
@@ -212,7 +229,6 @@ def what_if(
         scenario=scenario,
         model=model,
         flip=decision.seq,
-        switch_endpoint=switch_endpoint,
         store=runs.path,
         **options,
     )
@@ -254,17 +270,26 @@ def database(
     if len({run.name for run in chosen}) < len(chosen):
         raise BadInput("Two of those runs have one name, so their rows would mix. Rename one.")
     given = None if scenario is None else find(scenario)
+    for run in chosen:
+        if given and given.name == run.started.scenario:
+            _with_projections(run, given)
+        elif run.projections is None:
+            _with_projections(run, None)
+    return database_of([run.for_sql() for run in chosen], study_tables(opened, chosen))
 
-    def projections(run: Recording) -> Any:
-        own = given if given and given.name == run.started.scenario else None
-        return projections_of(scenario_at_hand(run, own)[0]).values()
 
-    return database_of(chosen, projections, study_tables(opened, chosen))
+def _by_role(model: Models | None, embedder: Embedder | None) -> dict[str, GivenModel | Embedder]:
+    return {**by_role(model), **({EMBEDDER: embedder} if embedder else {})}
 
 
 def _with_projections(run: Recording, scenario: Scenario | None) -> Recording:
     bare = copy(run)  # so that `run` does not refer to itself, and a pack's scratch goes with it
-    run.projections = lambda: projections_of(scenario_at_hand(bare, scenario)[0]).values()
+
+    def projections(name: str | None) -> tuple[Iterable[type[Projection]], str | None]:
+        found, why_not = own_projections(bare, scenario, name)
+        return projections_of(found).values(), why_not
+
+    run.projections = projections
     return run
 
 

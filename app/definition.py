@@ -6,8 +6,8 @@ from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
-from simledger.engine.models.roster import ModelFunction
-from simledger.engine.program import Program
+from simledger.engine.execute import ScenarioCode
+from simledger.engine.gateway.models import ModelFunction
 from simledger.events.event import Event
 from simledger.projections.projection import Projection
 from simledger.replay.checks import Invariant
@@ -33,7 +33,7 @@ class Demo:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Scenario(Program):
+class Scenario(ScenarioCode):
     projections: Sequence[type[Projection]] = ()
     invariants: Sequence[Invariant] = ()
     explanations: Mapping[type[Event], Explainer] = field(default_factory=dict)
@@ -80,7 +80,8 @@ def scenario(
         if not iscoroutinefunction(function):
             raise TypeError(f"A scenario is an `async def`, and {function.__name__} is not.")
         named: Options = {"name": function.__name__, **options}
-        made = Scenario(function=function, source=source_of(function), **named)
+        source = source_of(function, [kind.name for kind in options.get("projections", ())])
+        made = Scenario(function=function, source=source, **named)
         defined[made.name] = made
         return made
 

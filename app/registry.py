@@ -10,7 +10,7 @@ from simledger.events.errors import BadInput, unknown
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
 from simledger.replay.recording import Recording
-from simledger.sources import MODULE_PREFIX, run_file, trusted_file
+from simledger.sources import MODULE_PREFIX, is_script, run_file, trusted_file
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -45,7 +45,7 @@ def find(scenario: ScenarioName, wanted: str | None = None) -> Scenario:
 
 def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     """The code of a stored run. The log names it, but only the user's own say-so loads it."""
-    name, source = run.started.scenario, run.notes and run.notes.source
+    name, source = run.started.scenario, run.metadata and run.metadata.source
     if given is not None:
         return find(given, name)
     own = defined.get(name)
@@ -54,6 +54,11 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     if source is None and name in installed():
         return find(name)
     if source and run.folder and (path := trusted_file(source, run.folder)):
+        if is_script(source, path):
+            raise BadInput(
+                f"{run.name} was recorded by the script {source.path}, and loading that would run "
+                f"it again. If that is safe, pass --scenario {source.path}."
+            )
         return _trusted(path, source.sha256, name)
     whence = (
         f"{source.path}, which has changed, or is not under this folder and outside the store"
@@ -76,6 +81,22 @@ def scenario_at_hand(
         if given is not None:
             raise
         return None, str(error)
+
+
+def own_projections(
+    run: Recording, given: ScenarioName | None, name: str | None
+) -> tuple[Scenario | None, str | None]:
+    """As `scenario_at_hand`, but no file is loaded unless it may define the projection `name`."""
+    source = run.metadata and run.metadata.source
+    if given is None and source and name is not None:
+        is_built_in = any(kind.name == name for kind in BUILT_IN)
+        if source.projections is None and is_built_in:
+            return None, None
+        if source.projections is not None and name.lower() not in map(
+            str.lower, source.projections
+        ):
+            return None, None
+    return scenario_at_hand(run, given)
 
 
 def projections_of(scenario: Scenario | None) -> dict[str, type[Projection]]:

@@ -1,6 +1,7 @@
 """Scenario files: noting which one a run used, and running one to get at its scenarios."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,22 +12,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from simledger.engine import global_random
+from simledger.engine.gateway.keys import Secrets
 from simledger.events.errors import BadInput, SimledgerError
-from simledger.replay.notes import Source as Source
+from simledger.replay.metadata import Source as Source
 
 MODULE_PREFIX = "simledger_file_"
 
 loading: ContextVar[Path | None] = ContextVar("loading", default=None)
 
 
-def source_of(function: Callable[..., Any]) -> Source | None:
+def source_of(function: Callable[..., Any], projections: list[str]) -> Source | None:
     """None for an installed scenario, and for one typed into a notebook."""
     file = function.__globals__.get("__file__")
     if file is None or _is_installed(str(function.__module__)):
         return None
     with suppress(OSError, ValueError):
         path = Path(os.path.relpath(file)).as_posix()
-        return Source(path, sha256(Path(file).read_bytes()).hexdigest())
+        digest, is_script = sha256(Path(file).read_bytes()), function.__module__ == "__main__"
+        return Source(path, digest.hexdigest(), is_script, tuple(projections))
     return None
 
 
@@ -45,6 +49,14 @@ def trusted_file(source: Source, run_folder: Path) -> Path | None:
     return None
 
 
+def is_script(source: Source, path: Path) -> bool:
+    """Format 1 did not note it, so there any file that may start a run when loaded counts."""
+    if source.is_script is not None:
+        return source.is_script
+    text = path.read_bytes()
+    return b"__main__" not in text and bool(re.search(rb"\b(record|sweep|fork|resume)\(", text))
+
+
 def run_file(path: Path) -> ModuleType:
     """Run a Python file as a module. From its source each time, as cached bytecode can be stale."""
     try:
@@ -56,6 +68,7 @@ def run_file(path: Path) -> ModuleType:
     sys.modules[module.__name__] = module
     if (folder := str(path.absolute().parent)) not in sys.path:
         sys.path.append(folder)  # for the files beside it
+    global_random.install()  # first, so that the file's own imports get the wrapped functions
     token = loading.set(path)
     try:
         with redirect_stdout(sys.stderr):
@@ -65,8 +78,8 @@ def run_file(path: Path) -> ModuleType:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == module.__file__]
-        what = f"{type(error).__name__}: {error}"
-        raise BadInput(f"{path} cannot be loaded{''.join(lines[-1:])}. {what}") from error
+        what = Secrets().describe(error)
+        raise BadInput(f"{path} cannot be loaded{''.join(lines[-1:])}. {what}") from None
     finally:
         loading.reset(token)
     return module

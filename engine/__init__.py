@@ -1,1 +1,1 @@
-"""Running a scenario. Start at `execute.py`, then `run.py`, `scheduler.py` and `ledger.py`."""
+"""Running a scenario. Start at `execute.py`, then `run.py`, `calls.py` and `ordering.py`."""

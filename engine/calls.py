@@ -1,16 +1,27 @@
-"""Turns a scenario's calls into questions, and their answers into events."""
+"""Turns a scenario's calls into requests, and their responses into events."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence, Set
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 from msgspec.structs import replace
 
-from simledger.engine.ledger import Ledger
+from simledger.engine.gateway.requests import (
+    DEFAULT_ROLE,
+    EffectRequest,
+    EffectResponse,
+    EmbeddingRequest,
+    EmbeddingResponse,
+    Request,
+    Response,
+    checked_params,
+)
+from simledger.engine.gateway.routing import Router
 from simledger.engine.prompts import Prompts, digest_of
-from simledger.engine.questions import OUTPUT_CAPS, EffectToRun, Request, TextToEmbed
 from simledger.engine.replies import (
     Chat,
     EffectFailed,
@@ -21,41 +32,98 @@ from simledger.engine.replies import (
     read_reply,
 )
 from simledger.engine.scheduler import Promise, Scheduler, Task
-from simledger.events.core import EffectRan, LlmCalled, TextEmbedded
+from simledger.events.core import EffectRan, LlmCalled, Outcome, RunStarted, TextEmbedded
 from simledger.events.encoding import encode, encode_sorted, plain, read_custom
+from simledger.events.errors import Stopped, unknown
+from simledger.events.writer import LogWriter
 
 MAX_LOGGED_ARGUMENT_BYTES = 2000
-_NOT_PARAMS = {
-    "model": "Choose among the run's models with role=.",
-    "messages": "Pass the messages as the first argument.",
-    "stream": "A reply is logged whole.",
-    "n": "Ask again for another sample.",
-    "api_key": "A parameter is logged. Name the key's variable with --api-key-env.",
-    "extra_headers": "A parameter is logged, and a header may hold a key.",
-}
+UNUSABLE_WINDOW = 20
+
+
+class Effect(NamedTuple):
+    """The arguments of `Run.effect`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    share: bool
+    rerun: bool | None
+    version: int | str | None
+
+
+class MostlyUnusable(Stopped):
+    """`first_rejection` is the seq of the first rejected call among those that caused the stop."""
+
+    first_rejection: int | None = None
+
+
+class UnusableWatch:
+    """Stops a run whose served model mostly fails, since its results would measure that."""
+
+    def __init__(self, router: Router, served: Set[str], writer: LogWriter) -> None:
+        self._router, self._served, self._writer = router, served, writer
+        self._latest: defaultdict[str, deque[tuple[int, Outcome] | None]] = defaultdict(
+            lambda: deque(maxlen=UNUSABLE_WINDOW)
+        )
+
+    @classmethod
+    def of(cls, router: Router, writer: LogWriter) -> "UnusableWatch | None":
+        is_needed = router.served and not router.options.allow_unusable
+        return cls(router, router.served.keys(), writer) if is_needed else None
+
+    def note(self, role: str, fault: Outcome | None, text: str) -> None:
+        """Called as a chat ends, before its last reply is logged."""
+        if self._router.role_serving(role) not in self._served:
+            return
+        self._latest[role].append(fault and (self._writer.length, fault))
+        faults = [each for each in self._latest[role] if each] if fault else []
+        if len(faults) <= UNUSABLE_WINDOW // 2 or self._writer.upcoming is not None:
+            return
+        kinds = " or ".join(sorted({outcome for _, outcome in faults}))
+        stop = MostlyUnusable(
+            f"{len(faults)} of the last {len(self._latest[role])} chats of the role {role!r} with "
+            f"{self._router.model(role).name} ended with no usable reply ({kinds}). The last: "
+            f"{text[:200]!r}\nMend the server, or fork with a higher output cap, another prompt or "
+            "another model. If such replies are what you study, add --allow-unusable."
+        )
+        stop.first_rejection = next((seq for seq, kind in faults if kind == "rejected"), None)
+        self._writer.halt(stop)
 
 
 class Calls:
-    def __init__(self, seed: int, ledger: Ledger, scheduler: Scheduler) -> None:
-        self._seed = seed
-        self._ledger = ledger
-        self._scheduler = scheduler
-        self._prompts = Prompts(ledger)
+    def __init__(
+        self,
+        started: RunStarted,
+        roles: Sequence[str],
+        writer: LogWriter,
+        scheduler: Scheduler,
+        watch: UnusableWatch | None,
+    ) -> None:
+        self.seed = started.seed
+        self._is_format_1 = started.format == 1
+        self._format_1_until = 2**63 if self._is_format_1 else started.format_1_until
+        self._roles = {DEFAULT_ROLE, *roles} if roles and not self._is_format_1 else None
+        self._writer, self._scheduler, self._watch = writer, scheduler, watch
+        self._prompts = Prompts(writer, with_deltas=not self._is_format_1)
         self._samples: dict[str, int] = {}
         self._shared: dict[Hashable, Task[Any]] = {}
 
     def chat(self, chat: Chat, actor: str | None, causes: tuple[int, ...]) -> Awaitable[Reply[Any]]:
-        if self._ledger.seal:
+        if self._writer.halted_by:
             return _never()
-        params = _checked(chat.params) if chat.params else {}
-        messages, prompt, identity = self._prompts.add(chat.prompt)
+        if self._roles and chat.role not in self._roles:
+            raise ValueError(f"{unknown('role', chat.role, self._roles)} See @scenario(roles=).")
+        params = checked_params(chat.params) if chat.params else {}
+        messages, prompt, identity = self._prompts.add(chat.prompt, actor)
         schema_seq, schema, schema_text = (
             self._prompts.add_schema(chat.schema) if chat.schema else (None, None, b"")
         )
-        key = digest_of(b"chat" + encode_sorted((chat.role, params)) + schema_text + identity)
-        request = Request(key.hex(), 0, messages, chat.role, schema, params, self._seed)
+        asked = encode_sorted((chat.role, params))
+        self._writer.refuse_secrets(asked, "A call's parameter")
+        key = digest_of(b"chat" + asked + schema_text + identity)
+        request = Request(key.hex(), 0, messages, chat.role, schema, params, self.seed)
         asking = (chat, request, prompt, schema_seq, actor, causes)
-        return self._share(*asking) if chat.share else self._until_usable(*asking)
+        return self._share(*asking) if chat.share else self._until_usable(*asking, None)
 
     async def _until_usable(
         self,
@@ -65,89 +133,105 @@ class Calls:
         schema: int | None,
         actor: str | None,
         causes: tuple[int, ...],
+        logged: list[Reply[Any]] | None,
     ) -> Reply[Any]:
+        """Each attempt is also added to `logged`, even one whose `parse` raised."""
         cited, attempt = tuple(sorted({*causes, prompt})) if causes else (prompt,), 0
         while True:
             if sample := self._next_sample(request.key):
-                request = replace(request, sample=sample)
-            got: LlmCalled = await self._scheduler.ask(request)
-            outcome, attempt = got.outcome, attempt + 1
+                request = replace(request, sample=sample, run_seed=self.seed)
+            response: Response = await self._scheduler.ask(request)
+            if self._is_format_1:
+                response = _as_format_1(response, request)
+            outcome, value, attempt = response.outcome, None, attempt + 1
             try:
-                outcome, value, usable = read_reply(got, chat)
+                reading = read_reply(response, chat, self._writer.length <= self._format_1_until)
+                outcome, value, is_usable = reading
+                is_last = is_usable or outcome == "rejected" or attempt >= chat.attempts
+                if self._watch and is_last:
+                    self._watch.note(chat.role, None if is_usable else outcome, response.text)
             finally:  # a bug in `parse` must not lose a reply that was paid for
-                call = replace(
-                    got,
-                    request=request.key,
-                    sample=sample,
-                    outcome=outcome,
-                    prompt=prompt,
-                    role=chat.role,
-                    schema=schema,
-                    params=request.params,
-                )
-                seq = self._ledger.write(call, actor, cited).seq
-            reply = Reply(seq, value, got.text, outcome, got.tool_calls)
-            if usable:
+                call = call_event(request, response, outcome, prompt, schema)
+                reply = Reply.of(self._writer.write(call, actor, cited), value, call)
+                if logged is not None:
+                    logged.append(reply)
+            if is_usable:
                 return reply
-            if outcome == "rejected" or attempt >= chat.attempts:
+            if is_last:
                 raise UnusableReply(reply, attempt)
-            cited = (*cited, seq)
+            cited = (*cited, reply.seq)
+            if outcome == "invalid":
+                request = replace(request, after_invalid=True)
 
     async def _share(self, chat: Chat, request: Request, *rest: Any) -> Reply[Any]:
         """Sharers have one text, and each reads it in its own way."""
-        ask = partial(self._until_usable, chat, request, *rest)
-        reply: Reply[Any] = await self._once((request.key, chat.partial), ask)
-        outcome, value, usable = read_reply(reply, chat)
-        if not usable:
+
+        async def ask() -> tuple[Chat, Reply[Any], Exception | None]:
+            logged: list[Reply[Any]] = []
+            try:
+                return chat, await self._until_usable(chat, request, *rest, logged), None  # type: ignore[call-arg]
+            except Exception as error:
+                if not logged or logged[-1].seq <= self._format_1_until:
+                    raise
+                return chat, logged[-1], error
+
+        asker, reply, error = await self._once((request.key, chat.partial), ask)
+        if error and asker is chat:
+            raise error
+        outcome, value, is_usable = read_reply(reply, chat, reply.seq <= self._format_1_until)
+        if not is_usable:
             raise UnusableReply(replace(reply, outcome=outcome), 1)
-        return replace(reply, value=value)
+        own: Reply[Any] = replace(reply, value=value, outcome=outcome)
+        return own
 
     async def embed(self, text: str, actor: str | None, causes: tuple[int, ...]) -> Embedding:
-        if self._ledger.seal:
+        if self._writer.halted_by:
             await _never()
         if not text.strip():
             raise ValueError("run.embed needs some text, and this is blank.")
-        key = digest_of(b"embed" + text.encode())
+        self._writer.refuse_secrets(text.encode(), "A text to embed")
+        key = digest_of(b"embed" + text.encode()).hex()
 
         async def embed_once() -> tuple[int, TextEmbedded]:
-            answer = await self._scheduler.ask(TextToEmbed(key.hex(), 0, text))
-            event = replace(answer, request=key.hex(), sample=0, text=text)
-            return self._ledger.write(event, actor, causes).seq, event
+            got: EmbeddingResponse = await self._scheduler.ask(EmbeddingRequest(key, 0, text))
+            event = TextEmbedded(key, 0, got.model, text, got.packed, got.input_tokens)
+            return self._writer.write(event, actor, causes), event
 
         seq, embedded = await self._once(key, embed_once)
         return Embedding(seq, embedded.vector)
 
     async def effect(
-        self,
-        function: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        actor: str | None,
-        causes: tuple[int, ...],
-        share: bool,
+        self, effect: Effect, actor: str | None, causes: tuple[int, ...]
     ) -> Result[Any]:
-        if self._ledger.seal:
+        if self._writer.halted_by:
             await _never()
-        arguments = deepcopy(arguments)  # it runs later, on another thread
+        function, version = effect.function, effect.version
+        arguments = deepcopy(effect.arguments)  # it runs later, on another thread
         name = getattr(function, "__qualname__", f"{type(function).__name__}.__call__")
         logged = encode(plain(arguments))
-        key = digest_of(b"effect" + name.encode() + logged)
+        self._writer.refuse_secrets(logged, f"An argument of {name}")
+        identity = b"" if version is None else encode(version)
+        if isinstance(function, partial) and self._writer.length > self._format_1_until:
+            identity += _identity_of_partial(function)
+        key = digest_of(b"effect" + name.encode() + logged + identity).hex()
         shown = msgspec.json.decode(logged) if len(logged) <= MAX_LOGGED_ARGUMENT_BYTES else None
         returns = _return_type(function)
 
         async def run_once() -> Result[Any]:
-            sample = self._next_sample(key.hex())
-            question = EffectToRun(key.hex(), sample, name, function, arguments)
-            answer: EffectRan = await self._scheduler.ask(question)
-            event = EffectRan(key.hex(), sample, name, shown, answer.value, answer.error)
-            seq = self._ledger.write(event, actor, causes).seq
-            if answer.error is not None:
-                raise EffectFailed(f"{name} raised {answer.error}", seq)
-            value = msgspec.json.decode(encode(answer.value), type=returns, dec_hook=read_custom)
-            if isinstance(answer.value, str):
-                self._prompts.note_image(answer.value, seq)
+            sample = self._next_sample(key)
+            request = EffectRequest(key, sample, name, function, arguments, effect.rerun)
+            got: EffectResponse = await self._scheduler.ask(request)
+            event = EffectRan(key, sample, name, shown, got.value, got.error, version)
+            seq = self._writer.write(event, actor, causes)
+            if got.error is not None:
+                raise EffectFailed(f"{name} raised {got.error}", seq)
+            value = msgspec.json.decode(encode(got.value), type=returns, dec_hook=read_custom)
+            if isinstance(got.value, str):
+                self._prompts.note_image(got.value, seq)
             return Result(seq, value)
 
-        result: Result[Any] = await (self._once((key, function), run_once) if share else run_once())
+        running = self._once((key, function), run_once) if effect.share else run_once()
+        result: Result[Any] = await running
         return result
 
     def _next_sample(self, key: str) -> int:
@@ -161,20 +245,62 @@ class Calls:
         return self._shared[key]
 
 
+def call_event(
+    request: Request, response: Response, outcome: Outcome, prompt: int, schema: int | None
+) -> LlmCalled:
+    return LlmCalled(
+        request.key,
+        request.sample,
+        response.model,
+        response.text,
+        outcome,
+        prompt,
+        request.role,
+        schema,
+        request.params,
+        response.tool_calls,
+        response.input_tokens,
+        response.output_tokens,
+        response.reasoning,
+        response.reasoning_tokens,
+        response.logprobs,
+        response.finish_reason,
+        response.served_model,
+        response.send_back,
+        response.extra,
+    )
+
+
+def _as_format_1(response: Response, request: Request) -> Response:
+    """What a format 1 log holds of a reply, so that a resumed one ends as an unbroken one would."""
+    calls = (
+        {"id": f"call_{request.key[:12]}_{request.sample}_{number}", "type": "function"}
+        | {"function": call["function"]}
+        for number, call in enumerate(response.tool_calls)
+        if "function" in call
+    )
+    return Response(
+        response.text,
+        tool_calls=tuple(calls),
+        input_tokens=response.input_tokens,
+        output_tokens=response.output_tokens,
+        outcome=response.outcome,
+        model=response.model,
+    )
+
+
 def _never() -> Promise[Any]:
     """Where a stopped run's branch waits, even one that catches every error and tries again."""
     return Promise()
 
 
-def _checked(params: dict[str, Any]) -> dict[str, Any]:
-    """A copy to log. A parameter that is None counts as not given."""
-    given: dict[str, Any] = plain({k: v for k, v in params.items() if v is not None})
-    for name, value in (given | given.get("extra_body", {})).items():
-        if name in _NOT_PARAMS:
-            raise TypeError(f"run.chat takes no {name}=. {_NOT_PARAMS[name]}")
-        if name in OUTPUT_CAPS and (type(value) is not int or value < 1):
-            raise ValueError(f"{name} is {value!r}. Give a whole number from 1, or leave it out.")
-    return given
+def _identity_of_partial(function: "partial[Any]") -> bytes:
+    """All partials have one name, so what they bind must tell them apart."""
+    bound = [getattr(function.func, "__qualname__", "")]
+    for name, value in (*enumerate(function.args), *sorted(function.keywords.items())):
+        with suppress(TypeError, ValueError):  # such as a client, which is no input
+            bound.append(f"{name}={encode(plain(value)).decode()}")
+    return encode(bound)
 
 
 def _return_type(function: Callable[..., Any]) -> Any:

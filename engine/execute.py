@@ -1,113 +1,202 @@
-"""One pass of a scenario over a tape. Recording, replaying and resuming are all this."""
+"""One pass of a scenario over a log. Recording, replaying, resuming and forking are all this."""
 
 import signal
 import threading
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import getclosurevars, signature
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
-from simledger.engine.ledger import Ledger, Sealed
-from simledger.engine.outside import Outside
-from simledger.engine.questions import Question
+from simledger.engine import config
+from simledger.engine.calls import Calls, UnusableWatch
+from simledger.engine.gateway.gateway import Gateway
+from simledger.engine.gateway.models import ModelFunction
+from simledger.engine.global_random import Streams, is_library
+from simledger.engine.isolation import Isolation
+from simledger.engine.ordering import ResponseQueue
 from simledger.engine.run import Run
 from simledger.engine.scheduler import Scheduler
-from simledger.engine.tape import Mismatch, Tape
-from simledger.events.core import Answer, InputRead, RunFailed, RunFinished, RunStarted
+from simledger.engine.views import Views
+from simledger.events.core import InputRead, RunFailed, RunFinished, RunStarted
 from simledger.events.encoding import encode, plain
-from simledger.events.log import decoder_of
+from simledger.events.errors import BadInput, Stopped
+from simledger.events.writer import Halted, LogWriter, Mismatch
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScenarioCode:
+    """A scenario as the engine sees it: a named, versioned function with its settings."""
+
+    function: Callable[..., Awaitable[Any]]
+    name: str
+    version: int = 1
+    rules: ModelFunction | None = None
+    roles: Sequence[str] = ()
+    rules_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def config_type(self) -> "type[BaseModel]":
+        """The annotation of the function's second parameter, if it has one."""
+        from pydantic import BaseModel, create_model
+
+        if not self._takes_config:
+            return create_model("Config")
+        kind = list(signature(self.function).parameters.values())[1].annotation
+        if isinstance(kind, str):  # under `from __future__ import annotations`
+            scope = getclosurevars(self.function).nonlocals
+            with suppress(NameError):
+                kind = eval(kind, self.function.__globals__, scope)
+        if not isinstance(kind, type) or not issubclass(kind, BaseModel):
+            raise BadInput(
+                f"Write it as `async def {self.name}(run: Run, config: Config)`, "
+                "where Config is a subclass of pydantic.BaseModel, defined at the top of its file."
+            )
+        return kind
+
+    @cached_property
+    def _takes_config(self) -> bool:
+        return len(signature(self.function).parameters) > 1
+
+    def job(self, started: RunStarted, files: Iterable[InputRead]) -> "Job":
+        """The scenario gets its settings from their logged form, in a first run as in a replay."""
+        settings = config.from_log(self.config_type, started.config, files)
+        logged, read = config.to_log(settings)
+        started = msgspec.structs.replace(
+            started, scenario=self.name, version=self.version, config=logged
+        )
+        return Job(started, read, self, (settings,) if self._takes_config else ())
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a run is a function of, apart from the answers that come from outside."""
+    """What a run is a function of, apart from the responses that come from outside."""
 
     started: RunStarted
     files: tuple[InputRead, ...]
-    function: Callable[..., Awaitable[Any]]
+    code: ScenarioCode
     arguments: tuple[Any, ...]  # what the function takes after the run
 
-    def open(self, ledger: Ledger) -> None:
-        for event in (self.started, *self.files):
-            ledger.write(event)
+    @property
+    def rules(self) -> ModelFunction | None:
+        return self.code.rules
+
+    def as_recorded(self, started: RunStarted) -> "Job":
+        """This code and these settings, under another run's first event."""
+        return Job(started, self.files, self.code, self.arguments)
+
+    def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
+        """Run to the last line, and return the scenario's own error if it had one.
+
+        Raises `Mismatch` if it leaves the recorded lines, and whatever else stops it short.
+        """
+        started, began = self.started, time.monotonic()
+        streams = Streams(lambda: started.seed)
+        isolation = Isolation(
+            streams if started.format > 1 else None,
+            self.code.function.__globals__,
+            lambda: _refuse_network(writer, is_replay=gateway is None),
+        )
+        responses = ResponseQueue(writer, gateway, started.order)
+        scheduler = Scheduler(responses, isolation)
+        watch = UnusableWatch.of(gateway.router, writer) if gateway else None
+        views = Views(writer, is_checked=gateway is not None)
+        calls = Calls(started, self.code.roles, writer, scheduler, watch)
+        run = Run(started, writer, scheduler, calls, views, streams)
+
+        async def main() -> RunFinished:
+            results = plain(await self.code.function(run, *self.arguments))
+            if not isinstance(results, Mapping):
+                results = {} if results is None else {"result": results}
+            return RunFinished(msgspec.json.decode(encode(results)))
+
+        def on_tick() -> None:
+            writer.flush()
+            views.check_now_and_then()
+
+        error = None
+        try:
+            with halting(writer):
+                if gateway:
+                    gateway.on_tick = on_tick
+                write_opening(writer, started, self.files)
+                task = scheduler.drive(main())
+                if writer.halted_by:
+                    raise Halted
+                if (error := task.error) is None:
+                    views.check()
+                writer.write(RunFailed(type(error).__name__) if error else task.value)
+        except Mismatch as mismatch:
+            mismatch.error = error
+            raise
+        finally:
+            scheduler.abandon()
+        if gateway:
+            gateway.meter.elapsed_s = time.monotonic() - began
+            needed_s = max(task.earliest_s, gateway.router.least_time_s(responses.latency_s))
+            if started.order == "request":
+                gateway.meter.waited_s = max(0.0, responses.blocked_s - needed_s)
+        return error
 
 
-def execute(job: Job, tape: Tape, outside: Outside | None = None) -> Exception | None:
-    """Run the job to its last line, and return the scenario's own error if it had one.
-
-    Raises `Mismatch` if it leaves the recorded lines, and whatever else stops it short.
-    """
-
-    def collect(question: Question, unsent: deque[Question]) -> Answer:
-        if ledger.seal:
-            raise Sealed
-        if tape.upcoming is None and outside:
-            return outside.collect(question, unsent, tape.flush)
-        unsent.popleft()
-        answer = _recorded_answer(question, tape.upcoming)
-        if outside:
-            outside.note_recorded(question, answer)
-        return answer
-
-    async def main() -> RunFinished:
-        run = Run(job.started, ledger, scheduler)
-        results = plain(await job.function(run, *job.arguments))
-        if not isinstance(results, Mapping):
-            results = {} if results is None else {"result": results}
-        return RunFinished(msgspec.json.decode(encode(results)))
-
-    ledger, scheduler = Ledger(tape), Scheduler(collect)
-    error = None
-    try:
-        with _sealing_on_interrupt(ledger):
-            job.open(ledger)
-            task = scheduler.drive(main())
-            if ledger.seal:
-                raise Sealed
-            error = task.error
-            ledger.write(RunFailed(type(error).__name__) if error else task.value)
-            return error
-    except Sealed:
-        if isinstance(ledger.seal, Mismatch):
-            ledger.seal.error = error
-        raise (ledger.seal or KeyboardInterrupt()) from None
-    finally:
-        ledger.seal = ledger.seal or Sealed()
-        scheduler.abandon()
-
-
-def _recorded_answer(question: Question, line: bytes | None) -> Answer:
-    """Answers are logged in the order of asking, so the right one can only be the next line."""
-    kind = question.answer_type
-    try:
-        record = decoder_of(kind).decode(line or b"")
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        record = None
-    if record is None or record.type != kind.tag:
-        raise Mismatch(line, f"waits for a {kind.tag}")
-    answer: Answer = record.data
-    return answer
+def write_opening(writer: LogWriter, started: RunStarted, files: Iterable[InputRead]) -> None:
+    for event in (started, *files):
+        writer.write(event)
 
 
 @contextmanager
-def _sealing_on_interrupt(ledger: Ledger) -> Iterator[None]:
-    """Ctrl-C can land in scenario code, whose `finally` blocks would log what no clean run does."""
+def halting(writer: LogWriter) -> Iterator[None]:
+    """Raise what halted the writer, and leave it halted.
 
-    def interrupt(*_: object) -> None:
-        ledger.seal = KeyboardInterrupt()
-        raise Sealed
-
-    ours = (
+    Ctrl-C halts it too, or a scenario's `finally` blocks would log what no unbroken run does.
+    """
+    is_ours = (
         threading.current_thread() is threading.main_thread()
         and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
-    if ours:
-        signal.signal(signal.SIGINT, interrupt)
+    if is_ours:
+        signal.signal(signal.SIGINT, lambda *_: writer.halt(KeyboardInterrupt()))
     try:
         yield
+    except Halted:
+        raise (writer.halted_by or KeyboardInterrupt()) from None
     finally:
-        if ours:
+        writer.halted_by = writer.halted_by or Halted()
+        if is_ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def place_of(error: BaseException) -> str:
+    """The innermost line of the scenario's own code that the error passed through."""
+    return _innermost_own(traceback.walk_tb(error.__traceback__))
+
+
+def _innermost_own(frames: Iterable[tuple[FrameType, int]]) -> str:
+    place = ""
+    for frame, line in frames:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("simledger.scenarios") or not is_library(module):
+            place = f" in {Path(frame.f_code.co_filename).name}, line {line}"
+    return place
+
+
+def _refuse_network(writer: LogWriter, *, is_replay: bool) -> NoReturn:
+    place = _innermost_own(reversed(list(traceback.walk_stack(None))))
+    if is_replay:
+        writer.halt(Mismatch(writer.upcoming, f"uses the network{place}, which was blocked"))
+    writer.halt(
+        Stopped(
+            f"The scenario uses the network{place}, which a replay could not repeat, so it was "
+            "blocked. Ask models with run.chat, and put any other use in run.effect."
+        )
+    )

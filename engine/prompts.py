@@ -1,13 +1,14 @@
 """Logs each message, image and reply schema once, so a growing chat grows the log linearly."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from simledger.engine.ledger import Ledger
-from simledger.engine.reply_schemas import normal_form
 from simledger.events.core import ImageStored, MessageAdded, SchemaDeclared
+from simledger.events.deltas import MAX_LENGTH, MIN_LENGTH, DeltaEncoder
 from simledger.events.encoding import encode, encode_sorted, plain
+from simledger.events.writer import LogWriter
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -15,6 +16,23 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[Mapping[str, Any]]
 
 _MAX_REPEATED = 10_000
+_KEYWORDS = (
+    "type",
+    "description",
+    "enum",
+    "format",
+    "pattern",
+    "minLength",
+    "maxLength",
+    "minimum",
+    "exclusiveMinimum",
+    "maximum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minItems",
+    "maxItems",
+    "required",
+)
 
 
 def digest_of(content: bytes) -> bytes:
@@ -22,17 +40,19 @@ def digest_of(content: bytes) -> bytes:
 
 
 class Prompts:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: LogWriter, *, with_deltas: bool) -> None:
+        self._writer = writer
+        self._deltas = DeltaEncoder() if with_deltas else None
+        self._actor: str | None = None  # of the prompt that is being added
         self._first_seen: dict[bytes, int] = {}
         self._in_context: dict[int, int] = {}  # by the previous seq and the first seen, as one int
         self._repeated: dict[tuple[int, str, str], tuple[int, bytes]] = {}
         self._images: dict[bytes, int] = {}
         self._schemas: dict[bytes, int] = {}
 
-    def add(self, prompt: Prompt) -> tuple[list[dict[str, Any]], int, bytes]:
+    def add(self, prompt: Prompt, actor: str | None) -> tuple[list[dict[str, Any]], int, bytes]:
         """Log what is new. Gives a copy of the messages, the last one's seq and their identity."""
-        messages, digests, seq = [], [], 0
+        messages, digests, seq, self._actor = [], [], 0, actor
         for given in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
             if type(given) is dict and len(given) == 2 and type(given.get("content")) is str:
                 message, (seq, digest) = self._add_text(seq, given.get("role"), given["content"])
@@ -54,8 +74,8 @@ class Prompts:
             message = _checked(plain(message))
         if place := self._repeated.get((previous, role, text)):
             return message, place
-        length, place = self._ledger.length, self._add(previous, message)
-        if self._ledger.length == length:
+        length, place = self._writer.length, self._add(previous, message)
+        if self._writer.length == length:
             if len(self._repeated) >= _MAX_REPEATED:
                 self._repeated.clear()
             self._repeated[previous, role, text] = place
@@ -67,16 +87,16 @@ class Prompts:
         if first and (seq := self._in_context.get(previous << 64 | first)):
             return seq, digest
         event = MessageAdded(message["role"], same_as=first) if first else self._new(message)
-        seq = self._ledger.write(event, None, (previous,) if previous else ()).seq
+        seq = self._writer.write(event, None, (previous,) if previous else ())
         self._in_context[previous << 64 | self._first_seen.setdefault(digest, seq)] = seq
         return seq, digest
 
     def add_schema(self, model: "type[BaseModel]") -> tuple[int, dict[str, Any], bytes]:
-        schema = normal_form(model)
+        schema = _normal_form(model)
         text = encode(schema)
         if text not in self._schemas:
             declared = SchemaDeclared("reply", model.__name__, schema)
-            self._schemas[text] = self._ledger.write(declared).seq
+            self._schemas[text] = self._writer.write(declared)
         return self._schemas[text], schema, text
 
     def note_image(self, base64: str, seq: int) -> None:
@@ -88,6 +108,10 @@ class Prompts:
         role, content = extra.pop("role"), extra.pop("content", None)
         if isinstance(content, list):
             content = [self._without_image(part) for part in content]
+        elif self._deltas and type(content) is str and MIN_LENGTH <= len(content) <= MAX_LENGTH:
+            self._writer.refuse_secrets(content.encode(), "A prompt")  # a delta could split a key
+            if found := self._deltas.encode(self._writer.length, content, self._actor):
+                return MessageAdded(role, None, extra, base=found[0], delta=found[1])
         return MessageAdded(role, content, extra)
 
     def _without_image(self, part: Any) -> Any:
@@ -96,7 +120,7 @@ class Prompts:
                 media, comma, base64 = url.partition(",")
                 digest = digest_of(base64.encode())
                 if digest not in self._images:
-                    self._images[digest] = self._ledger.write(ImageStored(base64)).seq
+                    self._images[digest] = self._writer.write(ImageStored(base64))
                 image = {"url": media + comma, "stored_at": self._images[digest], **options}
                 return part | {"image_url": image}
         return part
@@ -106,3 +130,44 @@ def _checked(message: Any) -> dict[str, Any]:
     if type(message) is not dict or type(message.get("role")) is not str:
         raise TypeError('A message is a dict like {"role": "user", "content": "Hello"}.')
     return message
+
+
+@lru_cache(maxsize=256)
+def _normal_form(model: "type[BaseModel]") -> dict[str, Any]:
+    """A reply's JSON schema in a form that pydantic's version cannot change.
+
+    References are inlined, titles and defaults dropped, and keywords put in one order.
+    """
+    if not hasattr(model, "model_json_schema"):
+        raise TypeError(f"`schema` takes a subclass of pydantic.BaseModel, not {model!r}.")
+    root = model.model_json_schema()
+    recursive: dict[str, Any] = {}
+
+    def normal(node: Any, within: tuple[str, ...]) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if reference := node.get("$ref"):
+            name = reference.rpartition("/")[2]
+            if name not in within:
+                beside = {key: value for key, value in node.items() if key != "$ref"}
+                return normal(root["$defs"][name] | beside, (*within, name))
+            if name not in recursive:
+                recursive[name] = None  # claimed, so that the next line ends
+                recursive[name] = normal(root["$defs"][name], (name,))
+            return {"$ref": reference}
+        if "const" in node:
+            node = node | {"enum": [node["const"]]}
+        form = {keyword: node[keyword] for keyword in _KEYWORDS if keyword in node}
+        if "properties" in node:
+            form["properties"] = {n: normal(p, within) for n, p in node["properties"].items()}
+        for keyword in ("items", "additionalProperties"):
+            if keyword in node:
+                form[keyword] = normal(node[keyword], within)
+        for keyword in ("prefixItems", "anyOf", "oneOf"):
+            if keyword in node:
+                options = [normal(option, within) for option in node[keyword]]
+                form["anyOf" if keyword == "oneOf" else keyword] = options
+        return form
+
+    schema: dict[str, Any] = normal(root, ())
+    return schema | {"$defs": recursive} if recursive else schema

@@ -1,29 +1,33 @@
 """What a scenario gets back from outside, and how a model's text becomes a value."""
 
+import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
+from simledger.engine.gateway.failures import outcome_of
+from simledger.engine.gateway.requests import Response
+from simledger.engine.prompts import Prompt
 from simledger.events.core import LlmCalled, Outcome
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from simledger.engine.prompts import Prompt
-
 T = TypeVar("T")
 
 _FENCED = re.compile(r"```(?:[\w-]*\n)?(.*?)```", re.DOTALL)
+_OBJECT_START = re.compile(r'\{\s*["}]')
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{$")
 
 
 class Chat(msgspec.Struct, frozen=True):
     """The arguments of `Run.chat`."""
 
-    prompt: "Prompt"
+    prompt: Prompt
     role: str
     schema: "type[BaseModel] | None"
     parse: Callable[[Any], Any] | None
@@ -46,12 +50,34 @@ class Reply(Result[T], frozen=True):
     text: str
     outcome: Outcome
     tool_calls: tuple[dict[str, Any], ...]
+    reasoning: str | None = None
+    logprobs: list[Any] | None = None
+    finish_reason: str | None = None
+    reasoning_tokens: int | None = None
+    served_model: str | None = None
+    send_back: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, seq: int, value: Any, call: LlmCalled) -> "Reply[Any]":
+        return cls(
+            seq,
+            value,
+            call.text,
+            call.outcome,
+            call.tool_calls,
+            call.reasoning,
+            call.logprobs,
+            call.finish_reason,
+            call.reasoning_tokens,
+            call.served_model,
+            call.send_back,
+        )
 
     @property
     def message(self) -> dict[str, Any]:
-        """This reply as the assistant's turn of a longer chat."""
+        """This reply as the assistant's turn in a chat, with what its provider needs back."""
         calls = {"tool_calls": list(self.tool_calls)} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.text, **calls}
+        return {"role": "assistant", "content": self.text, **calls, **self.send_back}
 
 
 class Embedding(msgspec.Struct, frozen=True):
@@ -78,25 +104,33 @@ class EffectFailed(Exception):
         self.seq = seq
 
 
-def read_reply(answer: LlmCalled | Reply[Any], chat: Chat) -> tuple[Outcome, Any, bool]:
+def read_reply(
+    reply: Response | Reply[Any], chat: Chat, as_format_1: bool
+) -> tuple[Outcome, Any, bool]:
     """The outcome to log, the value, and whether the scenario can use it."""
-    cut = answer.outcome == "truncated"
-    if answer.outcome in ("refused", "rejected") or (cut and not chat.partial):
-        return answer.outcome, None, False
-    if answer.tool_calls and "tools" in chat.params:
-        return "truncated" if cut else "ok", None, True
+    is_cut = reply.outcome == "truncated"
+    if reply.outcome in ("refused", "rejected") or (is_cut and not chat.partial):
+        return reply.outcome, None, False
+    if reply.outcome == "invalid" and outcome_of(reply.finish_reason) == "invalid":
+        return "invalid", None, False  # by the provider's own verdict
+    if reply.tool_calls and "tools" in chat.params:
+        if as_format_1 or all(map(_has_whole_arguments, reply.tool_calls)):
+            return "truncated" if is_cut else "ok", None, True
+        return "truncated" if is_cut else "invalid", None, False
     try:
         value: Any = (
-            _read_json(answer.text, chat.schema) if chat.schema else after_thinking(answer.text)
+            _read_json(reply.text, chat.schema, as_format_1)
+            if chat.schema
+            else after_thinking(reply.text)
         )
         if value == "":
             raise ValueError
         if chat.parse:
             value = _finite(chat.parse(value))
     except ValueError:
-        fault: Outcome = "invalid" if after_thinking(answer.text) else "empty"
-        return "truncated" if cut else fault, None, False
-    return "truncated" if cut else "ok", value, True
+        fault: Outcome = "invalid" if after_thinking(reply.text) else "empty"
+        return "truncated" if is_cut else fault, None, False
+    return "truncated" if is_cut else "ok", value, True
 
 
 def after_thinking(text: str) -> str:
@@ -105,16 +139,45 @@ def after_thinking(text: str) -> str:
     return "" if answer.startswith("<think>") else answer
 
 
-def _read_json(text: str, schema: "type[BaseModel]") -> Any:
+def _has_whole_arguments(call: dict[str, Any]) -> bool:
+    try:
+        return "function" not in call or type(json.loads(call["function"]["arguments"])) is dict
+    except (ValueError, RecursionError):
+        return False
+
+
+def _read_json(text: str, schema: "type[BaseModel]", as_format_1: bool) -> Any:
+    """Prose around one object is fine. Two that differ fail, since choosing would be a guess."""
     with suppress(ValueError):  # as it stands first: a string in it may hold a fence or a tag
         return _finite(schema.model_validate_json(text))
     answer = after_thinking(text)
-    if len(fenced := _FENCED.findall(answer)) == 1:
+    fenced = _FENCED.findall(answer)
+    if len(fenced) == 1 and (as_format_1 or not fenced[0].lstrip().startswith("{")):
         with suppress(ValueError):
             return _finite(schema.model_validate_json(fenced[0]))
-    # Prose around one object is fine. Two objects fail here, since choosing would be a guess.
-    lone_object = answer[answer.find("{") : answer.rfind("}") + 1] if answer[:1] != "[" else answer
-    return _finite(schema.model_validate_json(lone_object))
+    if as_format_1 or "{" not in answer:
+        lone = answer[answer.find("{") : answer.rfind("}") + 1]
+        is_whole = answer[:1] == "[" or not as_format_1
+        return _finite(schema.model_validate_json(answer if is_whole else lone))
+    if _LIST_OF_OBJECTS.search(answer[: answer.index("{") + 1]):  # its items are not the answer
+        return _finite(schema.model_validate_json(answer))
+    fields = {name for key, field in schema.model_fields.items() for name in (key, field.alias)}
+    objects = list(_objects_in(answer))
+    relevant = [each for each in objects if fields & each[1].keys()] or objects
+    if not relevant or any(value != relevant[0][1] for _, value in relevant):
+        raise ValueError("no object, or several")
+    return _finite(schema.model_validate_json(relevant[0][0]))
+
+
+def _objects_in(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each outermost JSON object in a text, as written and as read. A broken one raises."""
+    decode, place = json.JSONDecoder().raw_decode, 0
+    while found := _OBJECT_START.search(text, place):
+        try:
+            value, place = decode(text, found.start())
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        yield text[found.start() : place], value
 
 
 def _finite(value: Any) -> Any:

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
 
-from simledger.engine.calls import Calls
-from simledger.engine.ledger import Ledger
+from simledger.engine.calls import Calls, Effect
+from simledger.engine.global_random import Streams, derive_seed
 from simledger.engine.prompts import Prompt
+from simledger.engine.random import Stream
 from simledger.engine.replies import Chat, Embedding, Reply, Result
 from simledger.engine.scheduler import Scheduler
-from simledger.engine.streams import Stream, derive_seed
+from simledger.engine.views import Views
 from simledger.events.core import RunStarted
 from simledger.events.encoding import clean_text, plain
 from simledger.events.event import Causes, Event, Record
 from simledger.events.shared import DecisionMade, MoneyTransferred
+from simledger.events.writer import LogWriter
 from simledger.projections.projection import Projection
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
-Model = TypeVar("Model", bound="BaseModel")
+Schema = TypeVar("Schema", bound="BaseModel")
 
 
 class Verdict(msgspec.Struct, Generic[T], frozen=True):
@@ -38,21 +40,31 @@ class Verdict(msgspec.Struct, Generic[T], frozen=True):
 
 
 class Run:
-    def __init__(self, started: RunStarted, ledger: Ledger, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        started: RunStarted,
+        writer: LogWriter,
+        scheduler: Scheduler,
+        calls: Calls,
+        views: Views,
+        global_streams: Streams,
+    ) -> None:
         self.seed = started.seed
         self._flips = started.flips
-        self._ledger = ledger
+        self._writer = writer
         self._scheduler = scheduler
-        self._calls = Calls(started.seed, ledger, scheduler)
+        self._calls = calls
+        self._views = views
+        self._global_streams = global_streams
         self._streams: dict[str, Stream] = {}
 
     def emit(self, event: E, *, actor: str | None = None, causes: Causes = ()) -> Record[E]:
         """Log an event. `causes` lists every event that led to it."""
-        return self._ledger.emit(event, _name(actor), self._ledger.seqs_of(causes))
+        return self._writer.emit(event, _name(actor), self._writer.seqs_of(causes))
 
     def view(self, projection: type[P]) -> P:
         """The live state of a projection. Read it; only events may change it."""
-        return self._ledger.view(projection)
+        return self._views.get(projection)
 
     def random(self, name: str) -> Stream:
         """A stream that continues from call to call, and derives from the seed and `name`."""
@@ -90,8 +102,8 @@ class Run:
         """
         computed = plain(verdict)
         reverse: Any = (not computed) if isinstance(computed, bool) else otherwise
-        self._ledger.declare(DecisionMade)  # first, so that the next seq is the decision's own
-        overridden = self._ledger.length in self._flips
+        self._writer.declare(DecisionMade)  # first, so that the next seq is the decision's own
+        overridden = self._writer.length in self._flips
         decision = DecisionMade(kind, subject, computed, reverse, overridden)
         seq = self.emit(decision, actor=actor, causes=causes).seq
         return Verdict(seq, reverse if overridden else verdict, overridden)
@@ -102,8 +114,8 @@ class Run:
     ) -> Reply[T]: ...
     @overload
     async def chat(
-        self, prompt: Prompt, *, schema: type[Model], **options: Any
-    ) -> Reply[Model]: ...
+        self, prompt: Prompt, *, schema: type[Schema], **options: Any
+    ) -> Reply[Schema]: ...
     @overload
     async def chat(self, prompt: Prompt, **options: Any) -> Reply[str]: ...
     async def chat(
@@ -128,11 +140,11 @@ class Run:
         reply, which suits greedy calls.
         """
         chat = Chat(prompt, role, schema, parse, params, attempts, partial, share)
-        return await self._calls.chat(chat, _name(actor), self._ledger.seqs_of(causes))
+        return await self._calls.chat(chat, _name(actor), self._writer.seqs_of(causes))
 
     async def embed(self, text: str, *, actor: str | None = None, causes: Causes = ()) -> Embedding:
         """The vector of a text. Each text is embedded and logged once a run."""
-        return await self._calls.embed(clean_text(text), _name(actor), self._ledger.seqs_of(causes))
+        return await self._calls.embed(clean_text(text), _name(actor), self._writer.seqs_of(causes))
 
     @overload
     async def effect(
@@ -149,14 +161,22 @@ class Run:
         actor: str | None = None,
         causes: Causes = (),
         share: bool = False,
+        rerun: bool | None = None,
+        version: int | str | None = None,
     ) -> Result[Any]:
         """Call a tool or a slow evaluator and log its result, so that a replay need not call it.
 
         It runs on another thread, and may be async. Arguments and result must fit JSON; the result
         comes back as the function's return annotation says. If it raises, so does `EffectFailed`.
+
+        `rerun=True` is for a function with state, or whose code may change: a resume or a fork runs
+        it again. `rerun=False` is for a clock or anything paid: they keep its result for as long as
+        its name, arguments and `version` are the same. With neither, they ask which is meant.
         """
-        seqs = self._ledger.seqs_of(causes)
-        return await self._calls.effect(function, arguments, _name(actor), seqs, share)
+        if not isinstance(rerun, bool | None) or not isinstance(version, int | str | None):
+            raise TypeError("`rerun` takes True or False, and `version` a number or a string.")
+        effect = Effect(function, arguments, share, rerun, version)
+        return await self._calls.effect(effect, _name(actor), self._writer.seqs_of(causes))
 
 
 def _name(actor: str | None) -> str | None:

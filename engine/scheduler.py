@@ -1,34 +1,30 @@
-"""The one order of events.
-
-Questions go out at once, but their answers are handed back in the order of asking, on one
-thread. Latency and concurrency therefore cannot change what a scenario sees or logs.
-"""
+"""Runs a scenario's branches on one thread, in an order that only the responses can affect."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Coroutine, Generator
 from contextlib import suppress
 from types import CoroutineType, coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from simledger.engine.questions import Question
-from simledger.events.core import Answer
+from simledger.engine.gateway.requests import AnyRequest
+from simledger.engine.isolation import FOREIGN_AWAIT, ForeignAwait, Isolation
 
 T = TypeVar("T")
 
-FOREIGN_AWAIT = (
-    "A scenario may await only its run's methods, or it could not be replayed. Use run.gather in "
-    "place of asyncio.gather, and put outside work in a function for `await run.effect(function)`."
-)
-
 
 class Promise(Generic[T]):
-    """A result that tasks can wait for."""
+    """A result that tasks can wait for.
 
-    __slots__ = ("done", "error", "value", "waiting")
+    `earliest_s` is when it could have been ready if no response had waited for its turn. It is
+    only reported, and never decides anything.
+    """
+
+    __slots__ = ("done", "earliest_s", "error", "value", "waiting")
     value: T
 
-    def __init__(self) -> None:
+    def __init__(self, earliest_s: float = 0.0) -> None:
         self.done = False
+        self.earliest_s = earliest_s
         self.error: Exception | None = None
         self.waiting: list[Task[Any]] = []
 
@@ -43,29 +39,35 @@ class Promise(Generic[T]):
 class Task(Promise[T]):
     __slots__ = ("coroutine",)
 
-    def __init__(self, body: Coroutine[Any, Any, T]) -> None:
-        Promise.__init__(self)
+    def __init__(self, body: Coroutine[Any, Any, T], earliest_s: float) -> None:
+        Promise.__init__(self, earliest_s)
         self.coroutine = body
 
 
-class Scheduler:
-    def __init__(self, collect: Callable[[Question, deque[Question]], Answer]) -> None:
-        """`collect` waits for one answer. It is also given the questions not yet sent out."""
-        self._collect = collect
-        self._ready: deque[Task[Any]] = deque()
-        self._asked: deque[tuple[Question, Promise[Any]]] = deque()
-        self._unsent: deque[Question] = deque()
-        self._alive: set[Task[Any]] = set()
+class Responses(Protocol):
+    def add(self, request: AnyRequest, promise: Promise[Any]) -> None: ...
 
-    def ask(self, question: Question) -> Promise[Any]:
-        promise: Promise[Any] = Promise()
-        self._asked.append((question, promise))
-        self._unsent.append(question)
+    def next(self) -> Promise[Any] | None:
+        """Wait for the next response, and give its promise with the value set."""
+
+
+class Scheduler:
+    def __init__(self, responses: Responses, isolation: Isolation) -> None:
+        self._responses = responses
+        self._isolation = isolation
+        self._ready: deque[Task[Any]] = deque()
+        self._alive: set[Task[Any]] = set()
+        self._running: Promise[Any] = Promise()
+
+    def ask(self, request: AnyRequest) -> Promise[Any]:
+        promise: Promise[Any] = Promise(self._running.earliest_s)
+        self._responses.add(request, promise)
         return promise
 
     def spawn(self, *branches: Awaitable[T]) -> list[Task[T]]:
         """Start branches next, in order, so that events follow the order of the source."""
-        tasks = [Task(each if type(each) is CoroutineType else _wait(each)) for each in branches]
+        now_s = self._running.earliest_s
+        tasks = [Task(b if type(b) is CoroutineType else _wait(b), now_s) for b in branches]
         self._alive.update(tasks)
         self._ready.extendleft(reversed(tasks))
         return tasks
@@ -78,38 +80,46 @@ class Scheduler:
         for task in tasks:
             if task.error:
                 raise task.error
+            self._running.earliest_s = max(self._running.earliest_s, task.earliest_s)
         return [task.value for task in tasks]
 
     def drive(self, main: Awaitable[T]) -> Task[T]:
         """Run `main` to its end. Its own error is in the task; any other is raised."""
-        [task] = self.spawn(main)
+        [task], isolation = self.spawn(main), self._isolation
         while True:
-            while self._ready:
-                self._step(self._ready.popleft())
-            if task.done or not self._asked:  # a sealed run's branches wait for nothing
+            with isolation:
+                while self._ready and not isolation.foreign_await:
+                    self._step(self._ready.popleft())
+            if slip := isolation.foreign_await:
+                task.error = RuntimeError(FOREIGN_AWAIT).with_traceback(slip.__traceback__)
                 return task
-            question, promise = self._asked.popleft()
-            promise.value = self._collect(question, self._unsent)
+            # A halted run's branches wait for nothing.
+            if task.done or (promise := self._responses.next()) is None:
+                return task
             self._settle(promise)
 
     def abandon(self) -> None:
-        """Close the unfinished tasks. The ledger must be sealed, as their `finally` blocks run."""
-        for task in self._alive:
-            with suppress(BaseException):
-                task.coroutine.close()
+        """Close the unfinished tasks. The writer must be halted, as their `finally` blocks run."""
+        with self._isolation:
+            for task in list(self._alive):
+                with suppress(BaseException):
+                    task.coroutine.close()
 
     def _step(self, task: Task[Any]) -> None:
+        self._running = task
         try:
             awaited = task.coroutine.send(None)
-            while not isinstance(awaited, Promise):
-                awaited = task.coroutine.throw(RuntimeError(FOREIGN_AWAIT))
+            if not isinstance(awaited, Promise):
+                self._isolation.foreign_await = slip = ForeignAwait()
+                task.coroutine.throw(slip)  # only to learn the line
+                return
         except StopIteration as end:
             task.value = end.value
+        except ForeignAwait:
+            return
         except SystemExit:
             task.error = RuntimeError("A scenario cannot exit the process. Return, or raise.")
         except Exception as error:
-            if isinstance(error, RuntimeError) and "event loop" in str(error):
-                error.args = (FOREIGN_AWAIT,)  # asyncio failed before it could yield to us
             task.error = error
         else:
             awaited.waiting.append(task)
@@ -120,7 +130,10 @@ class Scheduler:
     def _settle(self, promise: Promise[Any]) -> None:
         promise.done = True
         while promise.waiting:
-            self._ready.appendleft(promise.waiting.pop())
+            task = promise.waiting.pop()
+            if promise.earliest_s > task.earliest_s:
+                task.earliest_s = promise.earliest_s
+            self._ready.appendleft(task)
 
 
 @coroutine

@@ -1,13 +1,17 @@
 """The event types that the engine itself writes. They are fixed by the format's version."""
 
 import struct
+import sys
 from typing import Any, Literal
+
+import msgspec
 
 from simledger.events.event import Event
 
-FORMAT = 1
+FORMAT = 2
 
 Outcome = Literal["ok", "truncated", "refused", "empty", "invalid", "rejected"]
+Order = Literal["request", "arrival"]
 
 
 class Origin(Event, omit_defaults=True):
@@ -30,6 +34,14 @@ class RunStarted(Event, tag="run.started", omit_defaults=True):
     embedder: str
     parent: Origin | None = None
     flips: tuple[int, ...] = ()  # decisions to reverse: this fork's own and its ancestors'
+    providers: dict[str, str] = {}  # by role, for the models that name one
+    params: dict[str, dict[str, Any]] = {}  # by role, for the models that have their own
+    order: Order = "request"  # in which replies reach the scenario
+    format_1_until: int = 0  # a fork reads the replies up to this event as format 1 did
+
+    def __post_init__(self) -> None:
+        # msgspec leaves out a default only if it is the very same object.
+        msgspec.structs.force_setattr(self, "order", sys.intern(self.order))
 
 
 class RunFinished(Event, tag="run.finished"):
@@ -62,6 +74,8 @@ class MessageAdded(Event, tag="message.added", omit_defaults=True):
     content: Any = None
     extra: dict[str, Any] = {}  # tool calls, a name and the like
     same_as: int | None = None  # an earlier message with this text, under another history
+    base: int | None = None  # an earlier message that this one mostly repeats
+    delta: tuple[str | tuple[int, int], ...] = ()  # new text, and slices of the base's content
 
 
 class ImageStored(Event, tag="image.stored"):
@@ -86,6 +100,13 @@ class LlmCalled(Answer, tag="llm.called"):
     tool_calls: tuple[dict[str, Any], ...] = ()
     input_tokens: int | None = None
     output_tokens: int | None = None
+    reasoning: str | None = None
+    reasoning_tokens: int | None = None
+    logprobs: list[Any] | None = None
+    finish_reason: str | None = None
+    served_model: str | None = None
+    send_back: dict[str, Any] = {}  # fields that the provider needs in the next turn's history
+    extra: dict[str, Any] = {}  # the rest of the message, such as citations
 
 
 class TextEmbedded(Answer, tag="text.embedded"):
@@ -104,6 +125,7 @@ class EffectRan(Answer, tag="effect.ran"):
     arguments: list[Any] | None = None  # left out when long; `request` still covers them
     value: Any = None
     error: str | None = None
+    version: int | str | None = None
 
 
 ANSWER_TYPES: tuple[type[Answer], ...] = (LlmCalled, TextEmbedded, EffectRan)

@@ -8,6 +8,7 @@ class SimledgerError(Exception):
     """A failure that is no bug in simledger, and so needs no traceback."""
 
     exit_code = 1
+    reason = ""  # the cause alone, where the message adds advice that suits only a lone run
 
 
 class DamagedLog(SimledgerError):
@@ -36,6 +37,10 @@ class Stopped(SimledgerError):
 
 class OverBudget(Stopped):
     """One more call could pass the run's limit on calls or dollars."""
+
+
+class UndeclaredEffect(BadInput):
+    """Only the user can say whether an effect may be kept or must run again."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import takewhile
 from operator import attrgetter
@@ -21,6 +21,7 @@ from simledger.events.core import (
     RunStarted,
     SchemaDeclared,
 )
+from simledger.events.deltas import TextCache, apply_delta
 from simledger.events.encoding import read_custom
 from simledger.events.errors import BadInput, DamagedLog
 from simledger.events.event import Event, Record
@@ -42,6 +43,7 @@ class Log:
         self.path = path
         self.name = name
         self._cached = cached
+        self._texts = TextCache()
 
     @cached_property
     def index(self) -> Index:
@@ -148,15 +150,41 @@ class Log:
         messages, later, seq = [], call, self.get(call, LlmCalled).data.prompt
         while seq is not None and seq < later:
             record = self.get(seq, MessageAdded)
-            message = record.data
-            if message.same_as is not None:
-                message = self.get(message.same_as, MessageAdded).data
-            content = message.content
-            if isinstance(content, list):
-                content = [self._with_image(part) for part in content]
-            messages.append({"role": message.role, "content": content, **message.extra})
+            messages.append(self.message(record))
             later, seq = seq, record.causes[0] if record.causes else None
         return messages[::-1]
+
+    def message(
+        self, record: Record[MessageAdded], known: Mapping[int, Record[MessageAdded]] = {}
+    ) -> dict[str, Any]:
+        """One message as it was sent, however the log stores it. `known` saves reading others."""
+
+        def earlier(seq: int) -> Record[MessageAdded]:
+            return known.get(seq) or self.get(seq, MessageAdded)
+
+        if record.data.same_as is not None:
+            record = earlier(record.data.same_as)
+        message = record.data
+        content = message.content if message.base is None else self._rebuilt(record, earlier)
+        if isinstance(content, list):
+            content = [self._with_image(part) for part in content]
+        return {"role": message.role, "content": content, **message.extra}
+
+    def _rebuilt(
+        self, record: Record[MessageAdded], earlier: Callable[[int], Record[MessageAdded]]
+    ) -> str:
+        """Follow `base` back to a text that is known, and apply the deltas from there."""
+        chain = []
+        while (text := self._texts.get(record.seq)) is None and record.data.base is not None:
+            if record.data.base >= record.seq:
+                raise DamagedLog(f"{self.name}: event {record.seq} is based on a later message.")
+            chain.append(record)
+            record = earlier(record.data.base)
+        text = str(record.data.content) if text is None else text
+        for record in reversed(chain):
+            text = apply_delta(text, record.data.delta)
+        self._texts.put(record.seq, text)
+        return text
 
     def _with_image(self, part: Any) -> Any:
         match part:

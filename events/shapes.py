@@ -9,6 +9,7 @@ from msgspec import inspect
 
 from simledger.events.event import Event
 
+_MAX_INFERRED_FIELDS = 1000
 _SCALARS: dict[type, str] = {
     inspect.IntType: "int",
     inspect.FloatType: "float",
@@ -53,3 +54,19 @@ def common_shape(shapes: list[Any]) -> Any:
     if shapes and all(shape in ("int", "float") for shape in shapes):
         return "float"
     return "json"
+
+
+def shape_of_values(values: list[Any]) -> Any:
+    """The narrowest shape that holds these JSON values, any of which may be null."""
+    present = [value for value in values if value is not None]
+    if present and all(isinstance(value, dict) for value in present):
+        keys = dict.fromkeys(key for value in present for key in value)
+        if 0 < len(keys) <= _MAX_INFERRED_FIELDS and all(keys):
+            return {key: shape_of_values([value.get(key) for value in present]) for key in keys}
+    if present and all(isinstance(value, list) for value in present):
+        item = shape_of_values([item for value in present for item in value])
+        return [item] if item in ("int", "float", "str") else "json"
+    if any(type(value) is int and abs(value) >= 2**63 for value in present):
+        return "json"
+    names = [type(value).__name__ for value in present]
+    return common_shape([name if name in _SCALARS.values() else "json" for name in names])

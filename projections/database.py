@@ -19,10 +19,12 @@ from typing import Any, Self
 
 import duckdb
 
+from simledger.events.core import MessageAdded
 from simledger.events.encoding import encode, plain
 from simledger.events.errors import BadInput, unknown
 from simledger.events.log import Log
-from simledger.projections import views
+from simledger.events.shapes import shape_of_values
+from simledger.projections import json_checks, views
 from simledger.projections.views import literal, quoted, sql_type
 
 _CATALOGUE = {"show", "information_schema", "duckdb_views", "duckdb_tables", "duckdb_columns"}
@@ -54,10 +56,20 @@ class Rows:
         return self.rows
 
 
+# Given a name, or None for all: the tables that need a scenario's code, and why some lack it.
+TableFinder = Callable[[str | None], tuple[Mapping[str, Table], list[str]]]
+
+
 class Database:
-    def __init__(self, logs: Sequence[Log], tables: Mapping[str, Table]) -> None:
+    def __init__(
+        self, logs: Sequence[Log], tables: Mapping[str, Table], find: TableFinder | None = None
+    ) -> None:
         """`tables` must include `receipts`, from which `calls` takes its costs."""
-        self._logs = logs
+        self.skipped: list[str] = []  # why the last query's list of views may lack some
+        self._logs, self._find = logs, find
+        self._sql = ""
+        self._built: list[str] = []
+        self._prompts = views.PromptTexts(logs)
         self._confined = False
         self._scratch = TemporaryDirectory(prefix="simledger-")
         self.connection = duckdb.connect(
@@ -68,7 +80,8 @@ class Database:
                 "temp_directory": self._scratch.name,
             }
         )
-        self.connection.execute("SET enable_progress_bar = false")
+        with suppress(duckdb.InvalidInputException):  # Jupyter without ipywidgets has no bar
+            self.connection.execute("SET enable_progress_bar = false")
         self._unbuilt: dict[str, Callable[[], None]] = {
             "events": self._build_events,
             "calls": self._build_calls,
@@ -76,7 +89,6 @@ class Database:
         }
         for name, typed in views.typed_views(logs, taken=set(self._unbuilt)).items():
             self._unbuilt[name] = partial(self._build_typed, name, typed)
-        self.names = sorted(self._unbuilt)
 
     def __enter__(self) -> Self:
         return self
@@ -90,12 +102,13 @@ class Database:
             if builder := self._unbuilt.get(name):
                 builder()
                 del self._unbuilt[name]
+                self._built.append(name)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> Rows:
         """Read the rows before the next query. JSON columns come decoded."""
         if not sql.strip(" \n\t;"):
             raise BadInput("The query is blank. Try `SHOW TABLES`.")
-        with self._running(sql):
+        with self._running(sql) as sql:
             description = self.connection.execute(sql, list(parameters)).description or []
         names = _numbered(column[0] for column in description)
         is_json = [str(column[1]) == "JSON" for column in description]
@@ -110,7 +123,7 @@ class Database:
         return Rows(names, rows())
 
     def write_parquet(self, sql: str, path: Path) -> None:
-        with self._running(sql):
+        with self._running(sql) as sql:
             relation = self.connection.sql(sql)
             # Parquet has no 128-bit integer, and DuckDB would round one (any sum) to a double.
             kinds = (str(kind).replace("HUGEINT", "DECIMAL(38, 0)") for kind in relation.types)
@@ -119,29 +132,66 @@ class Database:
             relation.project(", ".join(columns)).write_parquet(str(path))
 
     @contextmanager
-    def confined(self, sql: str) -> Iterator[duckdb.DuckDBPyConnection]:
-        """For a new database's only query: build what it names, then shut out every other file."""
+    def confined(self, sql: str) -> Iterator[str]:
+        """For a new database's only query: build what it names, then shut out every other file.
+
+        Gives the query to run on `connection`.
+        """
         self._confined = True
-        with self._running(sql):
+        with self._running(sql) as sql:
             self.connection.execute("SET enable_external_access = false")  # but for the scratch
             self.connection.execute("SET lock_configuration = true")
-            yield self.connection
+            yield sql
 
     @contextmanager
-    def _running(self, sql: str) -> Iterator[None]:
-        """Build what the query names, and put DuckDB's errors in plain words."""
-        words = set(re.findall(r"\w+", sql.lower()))
+    def _running(self, sql: str) -> Iterator[str]:
+        """Build what the query names, and put DuckDB's errors in plain words. Gives it checked."""
+        self._sql, words = sql.lower(), set(re.findall(r"\w+", sql.lower()))
         try:
-            self.build(self.names if words & _CATALOGUE else sorted(words))
-            yield
+            if words & _CATALOGUE:
+                self._add_found(None, is_listing=True)
+                words = set(self._unbuilt)
+            for word in words:
+                self._add_found(word)
+            self.build(sorted(words))
+            yield self._checked(sql)
         except duckdb.Error as error:
             if missing := re.search(r'Table with name "?(\w+)"? does not exist', str(error)):
-                raise unknown("view", missing[1], self.names) from None
+                self._add_found(None)
+                hint = unknown("view", missing[1], [*self._built, *self._unbuilt])
+                raise BadInput(" ".join([str(hint), *self.skipped[:1]])) from None
             raise BadInput(f"The query failed. {error}") from None
 
+    def _add_found(self, name: str | None, *, is_listing: bool = False) -> None:
+        if self._find is None or name in self._built or name in self._unbuilt:
+            return
+        tables, skipped = self._find(name)
+        self.skipped = skipped if name is None else self.skipped
+        for found, table in tables.items():
+            if is_listing and found not in self._sql:  # only its name and columns are wanted
+                table = Table(table.columns, tuple)
+            if found not in self._built:
+                self._unbuilt.setdefault(found, partial(self._build_table, found, table))
+
+    def _checked(self, sql: str) -> str:
+        tables = {}
+        for name in self._built if sql else ():
+            relation = self.connection.sql(f"FROM {quoted(name)}")
+            tables[name] = dict(zip(relation.columns, map(str, relation.types), strict=True))
+        columns = (each for table in tables.values() for each in table.items())
+        names = [name.lower() for name, kind in columns if "JSON" in kind]
+        may_use_json = any(name in self._sql for name in names) or (names and "order" in self._sql)
+        return json_checks.checked(sql, tables) if may_use_json else sql
+
     def _build_table(self, name: str, table: Table) -> None:
-        rows = (dict(zip(table.columns, row, strict=True)) for row in table.rows())
-        source = self._staged(name, (encode(plain(row)) + b"\n" for row in rows), table.columns)
+        names = dict(zip(table.columns, views.distinct_names(table.columns), strict=True))
+        columns = {names[column]: shape for column, shape in table.columns.items()}
+        rows: Iterable[Any] = (plain(dict(zip(columns, row, strict=True))) for row in table.rows())
+        for column, shape in columns.items():  # so that `results.score` is a number
+            if shape == "json" and re.search(rf"\b{re.escape(column.lower())}\.[\w\"]", self._sql):
+                rows = list(rows)
+                columns[column] = shape_of_values([row[column] for row in rows])
+        source = self._staged(name, (encode(row) + b"\n" for row in rows), columns)
         self.connection.execute(f"CREATE TABLE {quoted(name)} AS FROM {source}")
 
     def _build_events(self) -> None:
@@ -158,12 +208,13 @@ class Database:
 
     def _build_calls(self) -> None:
         self.build(["events", "receipts"])
-        prompts = views.PromptTexts(self._logs)
-        self.connection.create_function("prompt_text", prompts.text)
+        self.connection.create_function("prompt_text", self._prompts.text)
         self.connection.execute(f"CREATE VIEW calls AS {views.CALLS}")
 
     def _build_typed(self, name: str, typed: views.TypedView) -> None:
         self.build(["events"])
+        if MessageAdded.tag in typed.tags:
+            self.connection.create_function("message_text", self._prompts.message)
         wide = bool(self.connection.execute(typed.wide_integers_query()).fetchall())
         self.connection.execute(f"CREATE VIEW {quoted(name)} AS {typed.query(wide=wide)}")
 

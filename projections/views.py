@@ -1,13 +1,18 @@
 """The SQL of the views. Names in a log are a stranger's text, so all of them are quoted."""
 
 import re
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import msgspec
+
 from simledger.events.core import CORE_TYPES, MessageAdded
+from simledger.events.encoding import encode
+from simledger.events.event import Record
 from simledger.events.log import Log, text_of
 from simledger.events.shapes import common_shape, shape_of
 
@@ -25,8 +30,14 @@ SELECT run, seq, actor, causes,
     (data -> 'output_tokens')::BIGINT AS output_tokens,
     cost,
     latency_s,
-    data -> 'params' AS params,
-    data -> 'tool_calls' AS tool_calls
+    coalesce(data -> 'params', '{}') AS params,
+    coalesce(data -> 'tool_calls', '[]') AS tool_calls,
+    data ->> 'reasoning' AS reasoning,
+    (data -> 'reasoning_tokens')::BIGINT AS reasoning_tokens,
+    data -> 'logprobs' AS logprobs,
+    data ->> 'finish_reason' AS finish_reason,
+    data ->> 'served_model' AS served_model,
+    adaptations
 FROM (
     SELECT *, data ->> 'request' AS request, (data -> 'sample')::BIGINT AS sample
     FROM events WHERE type = 'llm.called'
@@ -40,6 +51,20 @@ def quoted(name: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''").replace("\0", "") + "'"
+
+
+def distinct_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """SQL ignores letter case, so the second of `q` and `Q` becomes `Q_2`, and the first `q_1`.
+
+    Neither keeps its name, or a query for one could silently get the other.
+    """
+    names = [f"data_{name}" if name.lower() in taken else name for name in names]
+    counts, seen = Counter(map(str.lower, names)), Counter[str]()
+    for place, name in enumerate(names):
+        if counts[name.lower()] > 1:
+            seen[name.lower()] += 1
+            names[place] = f"{name}_{seen[name.lower()]}"
+    return names
 
 
 def sql_type(shape: Any, *, wide: bool = False) -> str:
@@ -69,13 +94,18 @@ class TypedView:
 
     def query(self, *, wide: bool) -> str:
         columns = list(_ENVELOPE)
-        for name, shapes in self.shapes.items():
+        names = distinct_names(self.shapes, _ENVELOPE)
+        for column, (name, shapes) in zip(names, self.shapes.items(), strict=True):
             pointer = literal("/" + name.replace("~", "~0").replace("/", "~1"))
             kind = sql_type(common_shape(shapes), wide=wide)
-            value = f"nullif(events.data -> {pointer}, 'null')::{kind}"
-            if kind == "VARCHAR":
-                value = f"events.data ->> {pointer}"
-            columns.append(f"{value} AS {quoted(f'data_{name}' if name in _ENVELOPE else name)}")
+            data = f"events.data -> {pointer}"
+            if (default := _core_defaults().get((min(self.tags), name))) is not None:
+                data = f"coalesce({data}, {literal(default)}::JSON)"
+            if (min(self.tags), name) == (MessageAdded.tag, "content"):
+                is_whole = "(events.data -> 'base') IS NULL AND (events.data -> 'same_as') IS NULL"
+                data = f"CASE WHEN ({is_whole}) THEN {data} ELSE message_text(run, seq)::JSON END"
+            value = f"({data}) ->> '$'" if kind == "VARCHAR" else f"nullif({data}, 'null')::{kind}"
+            columns.append(f"{value} AS {quoted(column)}")
         return f"SELECT {', '.join(columns)} {self._source}"
 
     @property
@@ -101,29 +131,44 @@ def _core_shapes() -> dict[str, dict[str, Any]]:
     return {tag: shape_of(kind) for tag, kind in CORE_TYPES.items()}
 
 
+@cache
+def _core_defaults() -> dict[tuple[str, str], str]:
+    """As JSON, by type and field. The log leaves out a field that has its default."""
+    defaults = {}
+    for tag, kind in CORE_TYPES.items():
+        for each in msgspec.structs.fields(kind):
+            has_factory = each.default_factory is not msgspec.NODEFAULT
+            default = each.default_factory() if has_factory else each.default
+            if default not in (None, msgspec.NODEFAULT):
+                defaults[tag, each.name] = encode(default).decode()
+    return defaults
+
+
 class PromptTexts:
-    """Spells out only the prompts that a query shows. All of a long chat's would be quadratic."""
+    """Spells out only the prompts that a query uses. All of a long chat's would be quadratic."""
 
     def __init__(self, logs: Iterable[Log]) -> None:
         self._logs = {log.name: log for log in logs}
-        self._messages: dict[str, dict[int, tuple[int | None, str, str]]] = {}
+        self._records: dict[str, dict[int, Record[MessageAdded]]] = {}
+        self._lock = threading.Lock()
 
     def text(self, run: str, last_message: int) -> str:
-        if run not in self._messages:
-            self._messages[run] = self._read(self._logs[run])
-        turns, seq = list[tuple[str, str]](), last_message
-        while message := self._messages[run].get(seq):
-            turns.append(message[1:])
-            seq = message[0] or 0
+        records, turns, seq = self._records_of(run), list[tuple[str, str]](), last_message
+        while record := records.get(seq):
+            message = self._logs[run].message(record, records)
+            turns.append((message["role"], text_of(message)))
+            seq = min(record.causes, default=0)
         if len(turns) == 1:
             return turns[0][1]
         return "\n\n".join(f"{role}: {text}" for role, text in reversed(turns))
 
-    @staticmethod
-    def _read(log: Log) -> dict[int, tuple[int | None, str, str]]:
-        messages: dict[int, tuple[int | None, str, str]] = {}
-        for record in log.events(MessageAdded):
-            message, earlier = record.data, messages.get(record.data.same_as or 0)
-            text = earlier[2] if earlier else text_of({"content": message.content})
-            messages[record.seq] = (min(record.causes, default=None), message.role, text)
-        return messages
+    def message(self, run: str, seq: int) -> str:
+        """A message's whole content, as JSON."""
+        records = self._records_of(run)
+        return encode(self._logs[run].message(records[seq], records)["content"]).decode()
+
+    def _records_of(self, run: str) -> dict[int, Record[MessageAdded]]:
+        with self._lock:
+            if run not in self._records:
+                self._records[run] = {r.seq: r for r in self._logs[run].events(MessageAdded)}
+            return self._records[run]

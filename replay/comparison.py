@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from simledger.engine.access import Meter
+from simledger.engine.gateway.options import Meter
 from simledger.events.chain import without_hash
 from simledger.events.encoding import plain
 from simledger.events.event import Record

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from simledger.engine.tape import Mismatch
 from simledger.events.chain import decode_line
 from simledger.events.encoding import encode
+from simledger.events.writer import Mismatch
 
 _MAX_DIFF_LINES = 40
 _MAX_LINE_LENGTH = 400

@@ -1,43 +1,63 @@
 """A fork runs again from the start with one thing changed, and pays only for new requests."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from dataclasses import replace as replace_fields
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from simledger.engine import settings
-from simledger.engine.access import Access
-from simledger.engine.execute import Job, execute
-from simledger.engine.models.endpoint import Endpoint
-from simledger.engine.models.roster import EMBEDDER, Embedder, Model, Roster
-from simledger.engine.program import Program
-from simledger.engine.tape import Mismatch, Tape
-from simledger.events.core import ANSWER_TYPES, LlmCalled, Origin, TextEmbedded
+from simledger.engine import config
+from simledger.engine.execute import Job, ScenarioCode
+from simledger.engine.gateway.gateway import DryGateway
+from simledger.engine.gateway.journal import Entry, Journal, Spent
+from simledger.engine.gateway.models import RULES, Embedder, GivenModel, models_in
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import (
+    DEFAULT_ROLE,
+    EMBEDDER,
+    RESPONSE_TYPES,
+    AnyResponse,
+    EffectResponse,
+    RequestId,
+    Response,
+)
+from simledger.engine.gateway.routing import Router
+from simledger.events.core import (
+    ANSWER_TYPES,
+    FORMAT,
+    LlmCalled,
+    Order,
+    Origin,
+    RunStarted,
+    TextEmbedded,
+)
 from simledger.events.encoding import clean_text
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, OverBudget
+from simledger.events.writer import LogWriter, Mismatch
+from simledger.replay import runner
 from simledger.replay.decisions import decision_behind
 from simledger.replay.differences import describe
-from simledger.replay.fingerprints import differ, is_library
-from simledger.replay.inheritance import Inheritance
-from simledger.replay.notes import SCENARIO, Notes, Source, code_of
+from simledger.replay.metadata import Metadata, Source
+from simledger.replay.planning import check_roles, checked_order
 from simledger.replay.recording import Recording
-from simledger.replay.start import endpoint_for, start
 from simledger.replay.store import Store
+
+OVERRIDE = "override"  # the model that a reply given by hand is logged under
 
 
 @dataclass(frozen=True)
 class Changes:
-    """Every seq here is the parent's."""
+    """Every seq here is the parent's. `models` is by role, and may include the embedder."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
-    models: Mapping[str, Model] = field(default_factory=dict)
-    embedder: Embedder | None = None
+    models: Mapping[str, GivenModel | Embedder] = field(default_factory=dict)
     at: int | None = None
     reply: tuple[int, str] | None = None
     flip: int | None = None
-    switch_endpoint: bool = False
+    order: Order | None = None
 
     @property
     def seqs(self) -> list[int]:
@@ -45,119 +65,217 @@ class Changes:
         return [seq for seq in named if seq is not None]
 
 
-def fork(
+class ForkEstimate(msgspec.Struct, frozen=True):
+    """Counts of replies, embeddings and effects' results. It bought nothing to find them.
+
+    The rule-based players stood in for new replies. If there are none, `is_complete` is False and
+    the counts end at the first new request.
+    """
+
+    kept: int
+    ran_again: int
+    bought: int
+    is_complete: bool
+
+
+class Fork:
+    """A planned fork: its models, its first event, and what it takes from its parent."""
+
+    def __init__(
+        self, parent: Recording, source: Source | None, changes: Changes, options: Options
+    ) -> None:
+        before = parent.metadata or Metadata()
+        options = replace_fields(
+            options,
+            prices={**before.prices, **options.prices},
+            allow_unusable=before.allow_unusable or options.allow_unusable,
+        )
+        self.parent, self.changes = parent, _checked(parent, changes, options)
+        self.router = Router.continuing(parent.started, before, changes.models, options)
+        self._parent_models = models_in(parent.started)
+        self._moved: set[str] = set()  # roles now at another server, which may hold other weights
+        self.metadata = self._pin(Metadata(source=source), before)
+        self.router.check_prices()
+        self.started = self._first_event()
+        self.branch_point = max((*self.changes.seqs, *self.started.flips), default=0)
+        if parent.started.format == 1:
+            self.started = replace(self.started, format_1_until=self.branch_point)
+        elif until := min(parent.started.format_1_until, self.branch_point):
+            self.started = replace(self.started, format_1_until=until)
+
+    def job(self, code: ScenarioCode) -> Job:
+        before, files_before = self.parent.opening
+        kept = {k: v for k, v in before.config.items() if k in code.config_type.model_fields}
+        settings, files = config.settle(code.config_type, [self.changes.config], kept, files_before)
+        check_roles(code, self.changes.models, settings)
+        changed = {name: value for name, value in settings.items() if value != kept.get(name)}
+        assert self.started.parent
+        origin = replace(self.started.parent, settings=changed)
+        job = code.job(replace(self.started, config=settings, parent=origin), files)
+        self._check_shared_history(job)
+        return job
+
+    def start(self, store: Store, name: str, work: runner.Work) -> Recording:
+        return runner.start(store, name, work, self.router, self.metadata, self.entries())
+
+    def estimate(self, work: runner.Work) -> ForkEstimate:
+        with TemporaryDirectory(prefix="simledger-") as scratch:
+            made = (work, self.router, self.metadata, self.entries())
+            run = runner.create(Store(scratch), "rehearsal", *made)
+            unlimited = replace_fields(self.router.options, max_calls=None, budget=None)
+            router = Router(self.router.models, unlimited)
+            gateway = DryGateway(router, work.rules, Journal(run.path.parent), Spent())
+            with run.path.open("ab") as end:
+                try:
+                    work.execute(LogWriter(run.path, open_end=lambda: end), gateway)
+                    is_complete = True
+                except OverBudget:
+                    is_complete = False
+                finally:
+                    gateway.close(hurry=True)
+        meter = gateway.meter
+        return ForkEstimate(meter.kept, meter.ran_again, meter.bought, is_complete)
+
+    def entries(self) -> Iterator[Entry]:
+        """The fork's first journal, in the order in which the parent got its responses."""
+        is_reusable = is_reusable_in(self.started)
+
+        def may_reuse(response: AnyResponse) -> bool:
+            role = getattr(response, "role", EMBEDDER)
+            is_effect = isinstance(response, EffectResponse)
+            return is_reusable(response) and (is_effect or not self._has_new_model(role))
+
+        return inherited_from(self.parent, may_reuse, self.branch_point, self.changes.reply)
+
+    def _has_new_model(self, role: str) -> bool:
+        before = self._parent_models.get(role) or self._parent_models[DEFAULT_ROLE]
+        serving = self.router.role_serving(role)
+        takes_over = self.changes.at is not None and serving in self.changes.models
+        is_same = self.router.model(role).identity == before.identity
+        return takes_over or not is_same or serving in self._moved
+
+    def _pin(self, metadata: Metadata, before: Metadata) -> Metadata:
+        """An address that the user states is taken. Any other must be the parent's."""
+        options, parent = self.router.options, self.parent
+        shared, own = before.endpoint, dict(before.endpoints)
+        for role, model in self.router.served.items():
+            serving = role if role in self._parent_models else DEFAULT_ROLE
+            was = before.endpoints.get(serving, before.endpoint)
+            is_given, address = role in self.changes.models, self.router.address(role)
+            if model.base_url or (model.provider and is_given):
+                own[role] = address
+            elif role in own and (not is_given or model.name == parent.started.models.get(role)):
+                continue  # it needs its models file, as --base-url is for the others
+            elif not model.provider:
+                own.pop(role, None)
+                if options.base_url or not (shared or parent.uses_the_shared_endpoint):
+                    shared = address
+                elif not options.switch_endpoint:
+                    continue
+            has_moved = address != was if was else self.changes.at is not None
+            if has_moved and not options.switch_endpoint:
+                self._moved.add(role)
+        own = {role: address for role, address in own.items() if role in self.router.served}
+        return self.router.pin(replace(metadata, endpoint=shared, endpoints=own), parent.name)
+
+    def _first_event(self) -> RunStarted:
+        before, changes = self.parent.started, self.changes
+        # An ancestor's reversal still holds, unless it lies in the history that this fork remakes.
+        flips = {seq for seq in before.flips if seq <= max(changes.seqs, default=seq)}
+        if changes.flip is not None:
+            flips ^= {changes.flip}
+        origin = Origin(self.parent.head, {}, changes.at, changes.reply, changes.flip)
+        started = replace(
+            before, format=FORMAT, parent=origin, flips=tuple(sorted(flips)), format_1_until=0
+        )
+        return self.router.logged_in(started, checked_order(changes.order or before.order))
+
+    def _check_shared_history(self, job: Job) -> None:
+        """Rehearse with no model, so that a refusal costs nothing and leaves nothing."""
+        parent, last, parting = self.parent, self.branch_point, None
+        if last == 0:
+            return
+        try:
+            job.as_recorded(parent.started).execute(LogWriter(parent.path, last + 1))
+        except Mismatch as mismatch:
+            parting = describe(mismatch) if mismatch.recorded else None
+        if job.started.order != parent.started.order:
+            parting = parting or "in the order of its replies."
+        for record in parent.events(
+            LlmCalled, TextEmbedded, start=self.changes.at or 0, at=last - 1
+        ):
+            is_after = record.seq > (self.changes.at or 0)
+            if (
+                is_after
+                and not parting
+                and self._has_new_model(getattr(record.data, "role", EMBEDDER))
+            ):
+                parting = f"at event {record.seq}, where the new model would answer."
+        if parting:
+            raise BadInput(
+                f"The fork cannot act on event {last} of {parent.name}, as the runs part before "
+                f"it, {self.router.secrets().redact_message(parting)}\n"
+                "Make one change in each fork, or choose an earlier event."
+            )
+
+
+def inherited_from(
     parent: Recording,
-    program: Program,
-    source: Source | None,
-    changes: Changes,
-    access: Access,
-    store: Store,
-    name: str,
-) -> Recording:
-    program.check_roles(changes.models)
-    changes, noted = _checked(parent, changes, access), parent.notes or Notes()
-    access = replace(access, prices={**noted.prices, **access.prices})
-    names_a_server = changes.switch_endpoint or access.base_url is not None
-    roster = Roster(
-        {**parent.started.models, **changes.models},
-        changes.embedder or parent.started.embedder,
-        program.rules,
-        access,
-        partial(endpoint_for, parent, access, names_a_server),
-    )
-    address = noted.endpoint
-    if roster.served and (names_a_server or not parent.uses_a_server):
-        address = Endpoint.of(access).address
-    job = _job(parent, program, changes, roster)
-    inheritance = _inheritance(parent, job, roster, changes, address if access.base_url else None)
-    _check_shared_history(job, inheritance)
-    notes = Notes(source=source, endpoint=address, code=noted.code)
-    return start(store, name, job, roster, access, notes, inheritance.entries())
+    may_reuse: Callable[[AnyResponse], bool],
+    branch_point: int = 0,
+    override: tuple[int, str] | None = None,
+) -> Iterator[Entry]:
+    """A journal with a run's responses. One that may not be reused keeps only its place."""
+    logged: set[RequestId] = set()
+    for record in parent.events(*ANSWER_TYPES):
+        answer, is_history = record.data, record.seq <= branch_point
+        fields = msgspec.structs.asdict(answer)
+        response = msgspec.convert(fields, RESPONSE_TYPES[record.type], builtin_types=(bytes,))
+        if override and record.seq == override[0]:
+            response = Response(override[1], model=OVERRIDE, role=fields["role"])
+        entry = Entry(answer.request, answer.sample, "history" if is_history else "inherited")
+        logged.add(entry.id)
+        yield entry.holding(record.type, response) if is_history or may_reuse(response) else entry
+    for held in Journal(parent.folder).entries() if parent.folder else ():
+        if held.type and held.id not in logged and may_reuse(held.response()):  # paid, not logged
+            logged.add(held.id)
+            yield Entry(*held.id, "inherited", type=held.type, data=held.data)
 
 
-def _checked(parent: Recording, changes: Changes, access: Access) -> Changes:
+def is_reusable_in(started: RunStarted) -> Callable[[AnyResponse], bool]:
+    """Tells whether a response may stand again in a run with these same models."""
+    models = models_in(started)
+
+    def is_reusable(response: AnyResponse) -> bool:
+        if isinstance(response, EffectResponse):  # its `rerun=` is known only once it is called
+            return response.error is None
+        model = models.get(getattr(response, "role", EMBEDDER)) or models[DEFAULT_ROLE]
+        if response.model != model.name:  # the parent's own history, or a reply given by hand
+            return True
+        is_rejection = getattr(response, "outcome", None) == "rejected"
+        return not (is_rejection or model.is_plain_function or model.name == RULES)
+
+    return is_reusable
+
+
+def _checked(parent: Recording, changes: Changes, options: Options) -> Changes:
     """The changes, with `flip` moved to the decision that it stands for."""
     if changes.reply and changes.flip is not None:
         raise BadInput("Give --reply or --flip, not both: the runs part at the first of them.")
     if not all(0 <= seq < len(parent) for seq in changes.seqs):
         raise BadInput(f"{parent.name} has events 0 to {len(parent) - 1}. Give one of those.")
-    if changes.at is not None and not (changes.models or changes.embedder or access.base_url):
+    if changes.at is not None and not (changes.models or options.base_url or options.models):
         raise BadInput("--at says where a new model takes over. Name one with --model.")
-    if changes.embedder and any(parent.events(TextEmbedded, at=changes.at or 0)):
+    if EMBEDDER in changes.models and any(parent.events(TextEmbedded, at=changes.at or 0)):
         raise BadInput("Two embedders' vectors cannot be compared. Leave out --at or --embedder.")
     if changes.reply:
         seq, text = changes.reply
         if not parent.is_a(seq, LlmCalled):
             raise BadInput(f"Event {seq} is not a reply. The `calls` view lists the replies.")
-        return replace(changes, reply=(seq, clean_text(text)))
+        return replace_fields(changes, reply=(seq, clean_text(text)))
     if changes.flip is None:
         return changes
     decision = decision_behind(parent, changes.flip)
     if decision.data.otherwise in (None, decision.data.computed):
         raise BadInput(f"The decision at event {decision.seq} had no alternative to take.")
-    return replace(changes, flip=decision.seq)
-
-
-def _job(parent: Recording, program: Program, changes: Changes, roster: Roster) -> Job:
-    before, files_before = parent.opening
-    kept = {k: v for k, v in before.config.items() if k in program.config_type.model_fields}
-    config, files = settings.settle(program.config_type, changes.config, kept, files_before)
-    changed = {name: value for name, value in config.items() if value != kept.get(name)}
-    # An ancestor's reversal still holds, unless it lies in the history that this fork remakes.
-    flips = {seq for seq in before.flips if seq <= max(changes.seqs, default=seq)}
-    if changes.flip is not None:
-        flips ^= {changes.flip}
-    started = msgspec.structs.replace(
-        before,
-        config=config,
-        models=roster.names,
-        embedder=roster.embedder_name,
-        parent=Origin(parent.head, changed, changes.at, changes.reply, changes.flip),
-        flips=tuple(sorted(flips)),
-    )
-    return program.job(started, files)
-
-
-def _inheritance(
-    parent: Recording, job: Job, roster: Roster, changes: Changes, named_address: str | None
-) -> Inheritance:
-    noted, code = parent.notes or Notes(), code_of(job, roster)
-    renewed = {role for role in code if differ(noted.code.get(role), code[role])}
-    same_version = job.started.version == parent.started.version
-    if not same_version:
-        renewed |= roster.rule_based
-    if changes.at is not None:
-        renewed |= {*changes.models, *([EMBEDDER] if changes.embedder else [])}
-    has_moved = False
-    if named_address and not changes.switch_endpoint:
-        has_moved = named_address != noted.endpoint if noted.endpoint else changes.at is not None
-    is_known = code[SCENARIO] == noted.code.get(SCENARIO) or is_library(job.function.__module__)
-    return Inheritance(
-        parent,
-        job.started,
-        shared_until=max((*changes.seqs, *job.started.flips), default=0),
-        asked_after=changes.at or 0,
-        renewed=renewed,
-        has_moved=has_moved,
-        has_same_code=same_version and is_known,
-        reply=changes.reply,
-    )
-
-
-def _check_shared_history(job: Job, inheritance: Inheritance) -> None:
-    """Rehearse with no model, so that a refusal costs nothing and leaves nothing."""
-    parent, last, parting = inheritance.parent, inheritance.shared_until, None
-    if last == 0:
-        return
-    try:
-        execute(replace(job, started=parent.started), Tape(parent.path, last + 1))
-    except Mismatch as mismatch:
-        parting = describe(mismatch) if mismatch.recorded else None
-    for record in parent.events(*ANSWER_TYPES, at=last - 1):
-        if not parting and inheritance.is_asked_anew(record.seq, record.data):
-            parting = f"at event {record.seq}, where the new model would answer."
-    if parting:
-        raise BadInput(
-            f"The fork cannot act on event {last} of {parent.name}, as the runs part before "
-            f"it, {parting}\nMake one change in each fork, or choose an earlier event."
-        )
+    return replace_fields(changes, flip=decision.seq)

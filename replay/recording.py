@@ -6,29 +6,31 @@ from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from simledger.engine.access import Meter
-from simledger.engine.journal import Journal, Receipt, read_receipts
-from simledger.engine.models.roster import (
-    FUNCTION,
-    is_served,
-    models_text,
-    served_among,
-)
+from simledger.engine.gateway.journal import Journal, Receipt, Spent
+from simledger.engine.gateway.models import Model, models_in, models_text
+from simledger.engine.gateway.options import Meter
+from simledger.engine.gateway.requests import EMBEDDER
+from simledger.events.chain import ENDINGS
 from simledger.events.core import LlmCalled
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, DamagedLog
 from simledger.events.event import Event, Record
+from simledger.events.index import Index, index_of
 from simledger.events.log import Log
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection, project
 from simledger.replay import locks
-from simledger.replay.notes import Notes
+from simledger.replay.metadata import Metadata
+
+if TYPE_CHECKING:
+    from simledger.replay.tables import RunSource
 
 EVENTS = "events.jsonl"
 
 E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
+ProjectionFinder = Callable[[str | None], tuple[Iterable[type[Projection]], str | None]]
 Status = Literal["finished", "failed", "running", "stopped"]
 
 
@@ -39,13 +41,30 @@ class Recording(Log):
         """A pack or a lone log has no folder."""
         super().__init__(path, name, cached=folder is not None)
         self.folder = folder
-        # Whose histories `sql` offers. The layer that can load a scenario adds that one's own.
-        self.projections: Callable[[], Iterable[type[Projection]]] = lambda: BUILT_IN
+        self._may_be_cut = False
+        # Set by the layer that can load a scenario. Given a projection's name, or None for all, it
+        # gives the projections whose histories `sql` offers, and why any are missing.
+        self.projections: ProjectionFinder | None = None
 
     def __repr__(self) -> str:
         return (
             f"<Recording {self.name}: {self.started.scenario}, {len(self)} events, {self.status}>"
         )
+
+    @cached_property
+    def index(self) -> Index:
+        # Read first, since a live run may end at any moment.
+        had_ended = (self.metadata and self.metadata.events) or (
+            self.folder and Journal(self.folder).is_retired()
+        )
+        index = index_of(self.path, self.name, cached=self._cached)
+        if had_ended and not self._may_be_cut and not index.seqs_by_type.keys() & set(ENDINGS):
+            raise DamagedLog(
+                f"{self.name} is damaged: it had ended, but its log is cut short after event "
+                f"{len(index.offsets) - 2}. Restore the log from a copy, or keep the replies that "
+                "are left with `simledger fork`."
+            )
+        return index
 
     def view(self, projection: type[P], at: int | None = None) -> P:
         """A projection just after event `at`, or at the end."""
@@ -69,36 +88,54 @@ class Recording(Log):
         """Query this run alone. Use `?` for each parameter."""
         from simledger.replay.tables import database_of
 
-        with database_of([self], lambda run: run.projections()) as database:
+        with database_of([self.for_sql()]) as database:
             return list(database.query(query, parameters))
 
+    def for_sql(self) -> "RunSource":
+        from simledger.replay.tables import RunSource
+
+        def own_projections() -> tuple[str, ...] | None:
+            source = self.metadata.source if self.metadata else None
+            return source.projections if source else None
+
+        projections = self.projections or (lambda _: (BUILT_IN, None))
+        return RunSource(self, self.summary, self.receipts, projections, own_projections)
+
     @cached_property
-    def notes(self) -> Notes | None:
-        return Notes.read(self.folder) if self.folder else None
+    def metadata(self) -> Metadata | None:
+        return Metadata.read(self.folder) if self.folder else None
 
     def receipts(self) -> list[Receipt]:
-        return read_receipts(self.folder) if self.folder else []
+        return Journal(self.folder).receipts() if self.folder else []
 
     @property
-    def charged(self) -> tuple[int, float]:
+    def spent(self) -> Spent:
         """The calls and dollars that count against its limits. A lost call counts at its most."""
-        calls, usd = Journal(self.folder).charged() if self.folder else (0, 0.0)
-        if not all(map(is_served, self.started.models.values())):
-            calls += sum(not is_served(call.data.model) for call in self.events(LlmCalled))
-        return calls, usd
+        spent = Journal(self.folder).spent() if self.folder else Spent()
+        inline = {model.name for model in self._chat_models if model.is_inline}
+        calls = self.events(LlmCalled) if inline else ()
+        return spent.plus(sum(call.data.model in inline for call in calls), 0)
 
     @property
-    def uses_a_server(self) -> bool:
-        return bool(served_among(self.started.models, self.started.embedder))
+    def uses_the_shared_endpoint(self) -> bool:
+        """Whether a model was asked at --base-url, or else at OpenAI."""
+        own = self.metadata.endpoints if self.metadata else {}
+        models = models_in(self.started).items()
+        return any(m.is_served and not m.provider and role not in own for role, m in models)
 
     @property
     def cost(self) -> float | None:
         """Dollars paid for this run's own calls, or None if that is not known."""
-        has_function = any(name.startswith(FUNCTION) for name in self.started.models.values())
-        if has_function or (self.notes is None and self.uses_a_server):
+        if any(model.is_plain_function and model.is_inline for model in self._chat_models):
+            return None
+        if self.metadata is None and not all(m.is_inline for m in models_in(self.started).values()):
             return None
         amounts = [receipt.usd for receipt in self.receipts()]
         return None if None in amounts else math.fsum(filter(None, amounts))
+
+    @property
+    def _chat_models(self) -> list[Model]:
+        return [model for role, model in models_in(self.started).items() if role != EMBEDDER]
 
     @property
     def models(self) -> str:
@@ -140,10 +177,11 @@ class Recording(Log):
             "results": self.results,
         }
 
-    def reread(self, *, cached: bool = True) -> "Recording":
+    def reread(self, *, cached: bool = True, may_be_cut: bool = False) -> "Recording":
         """The same run as it stands now."""
         fresh = copy(self)
-        for remembered in ("index", "opening", "notes"):
+        fresh._may_be_cut = may_be_cut
+        for remembered in ("index", "opening", "metadata"):
             vars(fresh).pop(remembered, None)
         fresh._cached = cached and self.folder is not None
         return fresh

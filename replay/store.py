@@ -33,7 +33,9 @@ class Store:
         return sorted(folder.name for folder in folders if folder.name in self)
 
     def __contains__(self, name: str) -> bool:
-        return is_name(name) and (self.path / name / EVENTS).is_file()
+        # A run's folder may have been given any name by hand, but a name is never a path.
+        is_plain = name == Path(name).name and not name.startswith(".") and "\0" not in name
+        return bool(name) and is_plain and os.path.isfile(self.path / name / EVENTS)  # noqa: PTH113
 
     def __iter__(self) -> Iterator[Recording]:
         return map(self._recording, self.names())

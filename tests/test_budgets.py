@@ -77,7 +77,7 @@ def test_calls_that_cost_less_than_their_ceiling_make_room(serve):
 
 @pytest.mark.parametrize("response", [DROP, completion("ok", usage=None)])
 def test_a_call_of_unknown_cost_counts_at_its_ceiling(serve, monkeypatch, response):
-    monkeypatch.setattr("simledger.engine.courier.FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr("simledger.engine.gateway.dispatcher.FIRST_BACKOFF_S", 0.001)
     server = serve(lambda request: response)
     with pytest.raises(simledger.Stopped, match="--budget"):
         simledger.record(
@@ -103,7 +103,7 @@ def test_a_model_function_is_unpriced_not_free(auction_file):
 
 
 def test_a_call_that_broke_off_counts_as_a_call(serve, monkeypatch):
-    monkeypatch.setattr("simledger.engine.courier.FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr("simledger.engine.gateway.dispatcher.FIRST_BACKOFF_S", 0.001)
     server = serve(lambda request: DROP)
     with pytest.raises(simledger.OverBudget):
         simledger.record(wide(), model="m", max_calls=2, base_url=server.url)

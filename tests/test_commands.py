@@ -214,9 +214,9 @@ def test_starting_up_imports_nothing_heavy():
 
 def test_a_run_ends_by_naming_unusable_replies_and_unused_models(cli, serve, auction_file):
     server = serve(lambda request: '{"amount": 5}' if len(server.requests) > 2 else "no")
-    outcome = cli(f"run auction.py --model m --model jugde=big --base-url {server.url}")
+    outcome = cli(f"run auction.py --model m --model offer=big --base-url {server.url}")
     assert "2 invalid" in outcome.out
-    assert "'jugde'" in outcome.err
+    assert "'offer'" in outcome.err
 
 
 def test_code_that_came_with_a_run_is_never_loaded_unasked(cli, auction_file):

@@ -26,7 +26,7 @@ class Number(BaseModel):
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr("simledger.engine.courier.FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr("simledger.engine.gateway.dispatcher.FIRST_BACKOFF_S", 0.001)
 
 
 def asking(**options):
@@ -162,7 +162,6 @@ def test_an_outage_stops_with_exit_3(cli, serve, auction_file):
         (completion('{"amount": 3} or {"amount": 4}'), "invalid", 3),
         (completion('[{"amount": 3}]'), "invalid", 3),
         (error(400, "Too long", code="context_length_exceeded"), "rejected", 1),
-        (error(400, "temperature must be at most 2", param="temperature"), "rejected", 1),
         (error(500, "image input is not supported"), "rejected", 1),
     ],
 )
@@ -378,7 +377,7 @@ def test_an_unknown_parameter_stops_the_run_and_a_request_id_stays_out_of_the_lo
     picky = serve(in_turn(error(400, "Unrecognized request argument supplied: temprature")))
     with pytest.raises(simledger.Stopped, match="no parameter 'temprature'"):
         record(picky, asking(temprature=0))
-    server = serve(lambda request: error(400, f"Too long. Request id: {uuid4()}"))
+    server = serve(lambda request: error(400, f"The prompt is too long. Request id: {uuid4()}"))
     assert record(server, asking()).head == record(server, asking()).head
 
 

@@ -1,16 +1,19 @@
 """The command line. Data goes to stdout; progress and errors go to stderr."""
 
 import os
+import signal
+import subprocess
 import sys
 
 import typer
 
 from simledger.cli import auditing, demo, reading, running, studying, viewing
 from simledger.cli.terminal import printable
-from simledger.engine.access import Access
-from simledger.engine.models.endpoint import error_in_words
+from simledger.engine.execute import place_of
+from simledger.engine.gateway.keys import Secrets
 from simledger.events.errors import SimledgerError
-from simledger.replay.sitting import place_of
+
+_RUN_SCENARIO_CODE = {"run", "resume", "fork", "replay", "sweep", "why"}
 
 app = typer.Typer(
     help="Record, replay, query and audit societies of LLM agents. Start with `simledger demo`.",
@@ -45,11 +48,24 @@ for command in (
     app.command()(command)
 
 
+def start() -> None:
+    """The program's entry. The order of a set must not change between a run and its replay."""
+    is_fixed = os.environ.get("PYTHONHASHSEED", "").isdecimal() or sys.flags.ignore_environment
+    if not is_fixed and _RUN_SCENARIO_CODE.intersection(sys.argv[1:2]):
+        environment = os.environ | {"PYTHONHASHSEED": "0"}
+        command = [sys.executable, *sys.orig_argv[1:]]
+        if os.name == "posix":
+            os.execve(sys.executable, command, environment)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child gets Ctrl-C too
+        sys.exit(subprocess.call(command, env=environment))
+    main()
+
+
 def main() -> None:
     try:
         app(prog_name="simledger")
     except SimledgerError as error:
-        print(printable(str(error)), file=sys.stderr)
+        print(printable(Secrets().redact_message(str(error))), file=sys.stderr)
         sys.exit(error.exit_code)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -62,6 +78,6 @@ def main() -> None:
     except Exception as error:
         if not (place := place_of(error)):
             raise  # a bug of ours
-        what = error_in_words(error, Access())
+        what = Secrets().describe(error)
         print(printable(f"The scenario's code failed{place}. {what}"), file=sys.stderr)
         sys.exit(1)

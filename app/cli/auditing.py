@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from typer import Argument, Exit, Option
 
@@ -14,7 +14,6 @@ from simledger.cli.options import Format, models_from
 from simledger.cli.study_displays import say_audit
 from simledger.cli.studying import study_called
 from simledger.cli.terminal import progress, say, say_json, say_table
-from simledger.engine.access import AccessOptions
 from simledger.events.errors import BadInput
 from simledger.replay.store import Store
 from simledger.studies import Study, replay_study, verify_study
@@ -75,7 +74,7 @@ def verify(
 
 @flags.asking_models
 def why(
-    access: AccessOptions,
+    options: dict[str, Any],
     run: flags.RunArgument,
     subject: Annotated[str, Argument(help="An event's seq, or an edit's or an agent's id.")],
     what_if: Annotated[
@@ -84,7 +83,6 @@ def why(
     name: flags.NameFlag = None,
     scenario: flags.ScenarioFlag = None,
     model: flags.ModelFlag = None,
-    switch_endpoint: flags.SwitchFlag = False,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
@@ -93,16 +91,15 @@ def why(
     explanation, other = api.why(recorded, subject, scenario=scenario), None
     if what_if and not explanation.disagreements:
         with progress() as show:
-            access["progress"] = show
+            options["progress"] = show
             other = api.what_if(
                 recorded,
                 subject,
                 name=name,
                 scenario=scenario,
                 model=models_from(model),
-                switch_endpoint=switch_endpoint,
                 store=Store(store).path,
-                **access,
+                **options,
             )
     if format is Format.JSON:
         fields = {field: getattr(explanation, field) for field in explanation.__struct_fields__}

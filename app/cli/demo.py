@@ -9,6 +9,7 @@ from simledger.cli import options as flags
 from simledger.cli.displays import say_explanation, say_headline
 from simledger.cli.terminal import progress, say, say_table
 from simledger.definition import Demo
+from simledger.engine.gateway.models import SUGGESTED_MODEL
 from simledger.events.errors import DamagedLog
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import Store
@@ -77,6 +78,6 @@ def _suggest(run: Recording, subject: int | None, store: Path | None) -> None:
         f"why {run.name} {subject}",
         f"why {run.name} {subject} --what-if",
         'sql "SELECT run, model, outcome, count(*) AS calls FROM calls GROUP BY ALL ORDER BY ALL"',
-        f"run {run.started.scenario} --model gpt-4o-mini --budget 1",
+        f"run {run.started.scenario} --model {SUGGESTED_MODEL} --budget 1",
     ):
         say(f"simledger {command}{where}", indent=2)

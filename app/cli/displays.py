@@ -6,16 +6,19 @@ from typing import Any
 
 from simledger.cli.options import Format
 from simledger.cli.terminal import cell, printable, say, say_diff, say_fields, say_json, say_table
-from simledger.engine.access import dollars
-from simledger.engine.models.roster import DEFAULT_ROLE, RULES
+from simledger.engine.gateway.models import RULES
+from simledger.engine.gateway.options import Meter, dollars
+from simledger.engine.gateway.requests import DEFAULT_ROLE
 from simledger.events.core import LlmCalled
 from simledger.replay.comparison import Comparison, Differences
 from simledger.replay.differences import flattened
 from simledger.replay.explanation import Explanation
+from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
 
 _MAX_LEAVES = 12  # of one result, before it is left to --format json
 _MAX_DIFFERENCES = 30
+_NOTABLE_WAIT_S = 2
 
 
 def say_outcome(run: Recording, format: Format) -> None:
@@ -32,6 +35,8 @@ def say_outcome(run: Recording, format: Format) -> None:
         )
     if format is Format.JSON:
         counts = {"reused": reused, "new": summary["calls"] - reused, "in_flight": lost}
+        if meter:
+            counts |= {"kept": meter.kept, "ran_again": meter.ran_again, "bought": meter.bought}
         say_json(summary | counts | {"outcomes": outcomes})
         return
     say_headline(run)
@@ -41,10 +46,32 @@ def say_outcome(run: Recording, format: Format) -> None:
         say(
             f"{reused:,} replies were reused from the parent, and {meter.calls - reused:,} are new."
         )
+        say(f"With its embeddings and effects, it {_sources(meter, 'kept', 'ran', 'bought')}.")
+    if meter and meter.waited_s > max(_NOTABLE_WAIT_S, meter.elapsed_s / 4):
+        say(
+            f"About {meter.waited_s:.0f} s of its {meter.elapsed_s:.0f} s went on replies waiting "
+            "for their turn. --order arrival hands each over as it comes."
+        )
     if lost:
         say(f"Calls that were in flight when it had stopped, and were asked again: {lost:,}.")
     say_results(run.results)
     say(f"head {run.head}")
+
+
+def say_fork_estimate(estimate: ForkEstimate, format: Format) -> None:
+    if format is Format.JSON:
+        say_json(estimate)
+        return
+    counts = _sources(estimate, "keep", "run", "buy")
+    say(f"Of its replies, embeddings and effects, the fork would {counts}.")
+    if not estimate.is_complete:
+        say("That counts only up to its first new requests, as the rest depends on their replies.")
+    elif estimate.bought:
+        say("The rule-based players stood in for new replies, so real ones may change the counts.")
+
+
+def _sources(counts: Meter | ForkEstimate, keep: str, run: str, buy: str) -> str:
+    return f"{keep} {counts.kept:,}, {run} {counts.ran_again:,} again and {buy} {counts.bought:,}"
 
 
 def say_headline(run: Recording) -> None:

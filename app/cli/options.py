@@ -9,15 +9,20 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from simledger.engine.access import Access, AccessOptions
-from simledger.engine.input_file import read_toml
-from simledger.engine.models.roster import DEFAULT_ROLE
+from simledger.engine.config import read_toml
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import DEFAULT_ROLE
 from simledger.events.errors import BadInput
 
 
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
+
+
+class ReplyOrder(StrEnum):
+    REQUEST = "request"
+    ARRIVAL = "arrival"
 
 
 def _option(flag: str, metavar: str, help: str) -> Any:
@@ -38,26 +43,37 @@ ConfigFlag = Annotated[
     Path | None, _option("--config", "F.toml", "Settings; --set overrides them.")
 ]
 ModelFlag = Annotated[
-    list[str] | None, _option("--model", "[ROLE=]NAME", "`rules`, or a model on the server.")
+    list[str] | None,
+    _option(
+        "--model", "[ROLE=]NAME", "`rules`, PROVIDER:NAME, or a name in --models or on the server."
+    ),
 ]
 EmbedderFlag = Annotated[
-    str | None, _option("--embedder", "NAME", "lexical, all-MiniLM-L6-v2, or one on the server.")
+    str | None, _option("--embedder", "NAME", "lexical, all-MiniLM-L6-v2, or one on a server.")
 ]
-SwitchFlag = Annotated[
-    bool, Option("--switch-endpoint", help="The same models are now at another endpoint.")
+OrderFlag = Annotated[
+    ReplyOrder | None,
+    Option(case_sensitive=False, help="In which replies reach the scenario. Else request."),
 ]
 
 
-def _access(
+def _options(
+    models: Annotated[
+        list[Path] | None,
+        _option("--models", "F.toml", "Models with their own endpoints and keys."),
+    ] = None,
     base_url: Annotated[
-        str | None, _option("--base-url", "URL", "An OpenAI-compatible server.")
+        list[str] | None, _option("--base-url", "URL", "An OpenAI-compatible server.")
     ] = None,
     api_key_env: Annotated[
-        str | None, _option("--api-key-env", "VAR", "The variable that holds that server's key.")
+        list[str] | None, _option("--api-key-env", "VAR", "The variable with that server's key.")
     ] = None,
+    switch_endpoint: Annotated[
+        bool, Option("--switch-endpoint", help="The same models are now at another endpoint.")
+    ] = False,
     concurrency: Annotated[
-        int, Option(metavar="N", help="Calls in flight at once.")
-    ] = Access.concurrency,
+        int, Option(metavar="N", help="Calls in flight at each endpoint.")
+    ] = Options.concurrency,
     max_calls: Annotated[int | None, _option("--max-calls", "N", "Stop before call N + 1.")] = None,
     budget: Annotated[
         float | None, _option("--budget", "USD", "Stop before spending more.")
@@ -67,35 +83,59 @@ def _access(
     ] = None,
     timeout: Annotated[
         float, Option(metavar="S", help="Seconds to wait for a reply.")
-    ] = Access.timeout_s,
+    ] = Options.timeout_s,
     retries: Annotated[
         int, Option(metavar="N", help="Retries of a failing call.")
-    ] = Access.retries,
-) -> AccessOptions:
-    return AccessOptions(
-        base_url=base_url,
-        api_key_env=api_key_env,
-        concurrency=concurrency,
-        max_calls=max_calls,
-        budget=budget,
-        prices=dict(map(_price, price or ())),
-        timeout_s=timeout,
-        retries=retries,
-    )
+    ] = Options.retries,
+    allow_unusable: Annotated[
+        bool, Option("--allow-unusable", help="Go on though most replies are unusable.")
+    ] = False,
+    reject: Annotated[
+        list[str] | None, _option("--reject", "CALL", "Log this call's failure as its outcome.")
+    ] = None,
+    effects: Annotated[
+        str | None, _option("--effects", "rerun|keep", "For effects that do not give rerun=.")
+    ] = None,
+) -> dict[str, Any]:
+    return {
+        "models": _only(models, "--models"),
+        "base_url": _only(base_url, "--base-url"),
+        "api_key_env": _only(api_key_env, "--api-key-env"),
+        "switch_endpoint": switch_endpoint,
+        "concurrency": concurrency,
+        "max_calls": max_calls,
+        "budget": budget,
+        "prices": dict(map(_price, price or ())),
+        "timeout_s": timeout,
+        "retries": retries,
+        "allow_unusable": allow_unusable,
+        "reject": reject or (),
+        "effects": effects and effects.lower(),
+    }
+
+
+def _only(values: list[Any] | None, flag: str) -> Any:
+    """Taking the last of several would send every model to one server."""
+    if values and len(values) > 1:
+        raise BadInput(
+            f"{flag} is given twice. To use several servers, give each model its base_url and "
+            "api_key_env in one --models file."
+        )
+    return values[0] if values else None
 
 
 def asking_models(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags of `_access`. Their values come as its first argument."""
-    shared = signature(_access).parameters
+    """Give a command the flags of `_options`. Their values come as its first argument."""
+    shared = signature(_options).parameters
 
     @wraps(command)
-    def with_access(**given: Any) -> None:
-        command(_access(**{name: given.pop(name) for name in shared}), **given)
+    def with_options(**given: Any) -> None:
+        command(_options(**{name: given.pop(name) for name in shared}), **given)
 
     _, *own = signature(command).parameters.values()
-    vars(with_access)["__signature__"] = Signature([*own, *shared.values()])
-    with_access.__annotations__ = {each.name: each.annotation for each in (*own, *shared.values())}
-    return with_access
+    vars(with_options)["__signature__"] = Signature([*own, *shared.values()])
+    with_options.__annotations__ = {each.name: each.annotation for each in (*own, *shared.values())}
+    return with_options
 
 
 def settings_from(file: Path | None, assignments: list[str] | None) -> dict[str, Any]:
@@ -106,7 +146,13 @@ def settings_from(file: Path | None, assignments: list[str] | None) -> dict[str,
 
 def models_from(flags: list[str] | None) -> dict[str, str]:
     named = (flag if "=" in flag else f"{DEFAULT_ROLE}={flag}" for flag in flags or ())
-    return dict(split(flag, "--model", "ROLE=NAME") for flag in named)
+    models: dict[str, str] = {}
+    for role, name in (split(flag, "--model", "ROLE=NAME") for flag in named):
+        if models.setdefault(role, name) != name:
+            raise BadInput(
+                f"The role {role!r} is given two models. Write one as --model ROLE={name}."
+            )
+    return models
 
 
 def split(text: str, flag: str, form: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """The commands that only read: sql, state, ls, show, pack and scenarios."""
 
+import sys
 from inspect import getdoc
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -11,15 +12,17 @@ from simledger.cli import options as flags
 from simledger.cli.displays import say_headline, say_results
 from simledger.cli.exports import RowFormat, export, format_for
 from simledger.cli.options import Format
-from simledger.cli.terminal import cell, json_text, say, say_fields, say_json, say_table
+from simledger.cli.terminal import cell, json_text, printable, say, say_fields, say_json, say_table
 from simledger.definition import Scenario
-from simledger.engine.access import dollars
+from simledger.engine.gateway.options import dollars
 from simledger.events.encoding import plain
 from simledger.events.errors import SimledgerError
 from simledger.projections.usage import Usage
 from simledger.replay.differences import flattened
 from simledger.replay.store import Store, check_output
 from simledger.studies import study_names
+
+_MAX_SKIPPED = 5
 
 OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write to this file.")]
 
@@ -43,6 +46,8 @@ def sql(
         check_output(out, *map(Store(store).open, run or ()))
     with api.database(store, run or None, scenario) as database:
         export(database, query, chosen, out)
+    for reason in database.skipped[:_MAX_SKIPPED]:
+        print(printable(f"Its own histories are not listed. {reason}"), file=sys.stderr)
 
 
 def state(
@@ -98,10 +103,14 @@ def show(
 ) -> None:
     """Describe one run: its settings, usage, events and results."""
     recorded = api.load(run, store=store)
-    known = registry.projections_of(registry.scenario_at_hand(recorded, scenario)[0])
+    source = recorded.metadata and recorded.metadata.source
+    noted = None if scenario or not source else source.projections
+    found = registry.scenario_at_hand(recorded, scenario)[0] if noted is None else None
+    known = registry.projections_of(found)
     counts = {tag: len(seqs) for tag, seqs in recorded.index.seqs_by_type.items()}
     usage = recorded.view(Usage).state()
     projections = [name for name, kind in known.items() if counts.keys() & kind.handlers.keys()]
+    projections += noted or ()
     origin = plain(recorded.started.parent)
     if format is Format.JSON:
         more = {"fork": origin, "usage": usage, "types": counts, "projections": projections}

@@ -1,21 +1,20 @@
 """The commands that can spend money: run, resume and fork."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from simledger import api
 from simledger.cli import options as flags
-from simledger.cli.displays import say_outcome
+from simledger.cli.displays import say_fork_estimate, say_outcome
 from simledger.cli.options import Format, models_from, settings_from, split
 from simledger.cli.terminal import progress
-from simledger.engine.access import AccessOptions
 from simledger.events.errors import BadInput
 
 
 @flags.asking_models
 def run(
-    access: AccessOptions,
+    options: dict[str, Any],
     scenario: Annotated[str, Argument(help="An installed scenario's name, or a .py file.")],
     name: flags.NameFlag = None,
     seed: Annotated[int, Option(metavar="N", help="Every draw derives from it.")] = 0,
@@ -23,54 +22,54 @@ def run(
     config: flags.ConfigFlag = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
+    order: flags.OrderFlag = None,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Record a new run of a scenario."""
     with progress() as show:
-        access["progress"] = show
+        options["progress"] = show
         recorded = api.record(
             scenario,
             config=settings_from(config, set_),
             seed=seed,
             model=models_from(model),
             embedder=embedder,
+            order=order.value if order else "request",
             store=store,
             name=name,
-            **access,
+            **options,
         )
     say_outcome(recorded, format)
 
 
 @flags.asking_models
 def resume(
-    access: AccessOptions,
+    options: dict[str, Any],
     run: flags.RunArgument,
     scenario: flags.ScenarioFlag = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
-    switch_endpoint: flags.SwitchFlag = False,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
-    """Continue a stopped run, paying for no reply twice."""
+    """Continue a stopped run, keeping every reply that had arrived."""
     with progress() as show:
-        access["progress"] = show
+        options["progress"] = show
         resumed = api.resume(
             run,
             scenario=scenario,
             model=models_from(model),
             embedder=embedder,
-            switch_endpoint=switch_endpoint,
             store=store,
-            **access,
+            **options,
         )
     say_outcome(resumed, format)
 
 
 @flags.asking_models
 def fork(
-    access: AccessOptions,
+    options: dict[str, Any],
     run: flags.RunArgument,
     name: flags.NameFlag = None,
     set_: flags.SetFlag = None,
@@ -83,7 +82,10 @@ def fork(
     flip: Annotated[list[int] | None, Option(metavar="SEQ", help="Reverse one decision.")] = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
-    switch_endpoint: flags.SwitchFlag = False,
+    order: flags.OrderFlag = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only count what it would keep, run again and buy.")
+    ] = False,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
@@ -93,8 +95,8 @@ def fork(
             "Give one --reply or --flip: the runs part at it. Fork the fork for the next."
         )
     with progress() as show:
-        access["progress"] = show
-        forked = api.fork(
+        options["progress"] = show
+        forked: Any = api.fork(
             run,
             name=name,
             config=settings_from(config, set_),
@@ -104,11 +106,12 @@ def fork(
             at=at,
             reply=_override(reply[0]) if reply else None,
             flip=flip[0] if flip else None,
-            switch_endpoint=switch_endpoint,
+            order=order.value if order else None,
+            dry_run=dry_run,
             store=store,
-            **access,
+            **options,
         )
-    say_outcome(forked, format)
+    (say_fork_estimate if dry_run else say_outcome)(forked, format)
 
 
 def _override(flag: str) -> tuple[int, str]:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from simledger.cli.exports import RowFormat, export
 from simledger.cli.terminal import printable, say, say_json, say_table
-from simledger.engine.access import dollars
+from simledger.engine.gateway.options import dollars
 from simledger.events.errors import BadInput
 from simledger.replay.store import check_output
 from simledger.studies import Study, documents, presentation
 from simledger.studies.audit import StudyAudit
-from simledger.studies.design import read_design, shipped
 from simledger.studies.estimating import BYTES_PER_TOKEN, Cost, Estimate
 from simledger.studies.results import Row
+from simledger.studies.spec import read_spec, shipped
 
 _MAX_NAMED_FAULTS = 20
 _MAX_SEEDS_SHOWN = 8
@@ -94,7 +94,7 @@ def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
 
 
 def say_shipped(format: StudyFormat) -> None:
-    designs = {name: read_design(file) for name, file in shipped().items()}
+    designs = {name: read_spec(file) for name, file in shipped().items()}
     rows = [{"study": name, "about": design.about} for name, design in designs.items()]
     if format is StudyFormat.JSON:
         say_json([row | {"file": str(shipped()[row["study"]])} for row in rows])

@@ -19,10 +19,10 @@ from simledger.cli.study_displays import (
     say_shipped,
     write_results,
 )
-from simledger.engine.access import AccessOptions, dollars
+from simledger.engine.gateway.options import dollars
 from simledger.events.errors import BadInput
 from simledger.replay.store import Store
-from simledger.studies.coordinator import Progress
+from simledger.studies.manifest import Progress
 from simledger.studies.planning import Changes
 from simledger.studies.sweeping import StudyStopped
 
@@ -37,7 +37,7 @@ OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write the
 
 @flags.asking_models
 def sweep(
-    access: AccessOptions,
+    options: dict[str, Any],
     study: Annotated[
         str | None, Argument(help="A TOML file, or a shipped study. With none, lists those.")
     ] = None,
@@ -59,10 +59,10 @@ def sweep(
     set_: flags.SetFlag = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
+    order: flags.OrderFlag = None,
     retry_failed: Annotated[
         bool, Option("--retry-failed", help="Run failed cells again, with their paid replies.")
     ] = False,
-    switch_endpoint: flags.SwitchFlag = False,
     store: flags.StoreFlag = None,
     format: TableFormatFlag = None,
     out: OutFlag = None,
@@ -76,6 +76,7 @@ def sweep(
         return
     config, models = settings_from(None, set_), models_from(model)
     changes = Changes(name=name, config=config, seeds=seeds, model=models, embedder=embedder)
+    changes["order"] = order.value if order else None
     if dry_run:
         with redirect_stdout(sys.stderr):
             estimate = studies.estimate(
@@ -83,8 +84,9 @@ def sweep(
                 workers=workers,
                 retry_failed=retry_failed,
                 store=store,
-                base_url=access["base_url"],
-                prices=access["prices"],
+                base_url=options["base_url"],
+                models=options["models"],
+                prices=options["prices"],
                 **changes,
             )
         say_estimate(estimate, chosen)
@@ -96,11 +98,10 @@ def sweep(
                 workers=workers,
                 cluster=cluster,
                 retry_failed=retry_failed,
-                switch_endpoint=switch_endpoint,
                 store=store,
                 progress=show,
                 **changes,
-                **dict[str, Any](access),
+                **options,
             )
     except StudyStopped as stop:
         write_results(stop.study, stop.study.rows(), chosen, out)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from simledger.engine.access import Meter, dollars
+from simledger.engine.gateway.options import Meter, dollars
 
 if TYPE_CHECKING:
     from collections.abc import Callable

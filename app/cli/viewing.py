@@ -74,8 +74,8 @@ def view(
     store: flags.StoreFlag = None,
 ) -> None:
     """Browse the store in a web browser, on this machine only."""
+    from simledger.viewer.run_cache import RunCache
     from simledger.viewer.server import serve
-    from simledger.viewer.shelf import Shelf
 
-    shelf = Shelf(store, runs or (), scenario)
-    serve(shelf, port, lambda url: print(f"The viewer is at {url} (Ctrl-C stops it)", flush=True))
+    cache = RunCache(store, runs or (), scenario)
+    serve(cache, port, lambda url: print(f"The viewer is at {url} (Ctrl-C stops it)", flush=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from simledger.engine.access import dollars
+from simledger.engine.gateway.options import dollars
 from simledger.events.encoding import plain
 from simledger.reporting import values
 

@@ -42,7 +42,10 @@ class RunSubject:
         len(run)  # checks the chain, so that damage is not blamed on a figure
         scenario, why_not = scenario_at_hand(run, given)
         run = copy(run)
-        run.projections = projections_of(scenario).values  # for a figure's SQL
+        run.projections = lambda _: (
+            projections_of(scenario).values(),
+            why_not,
+        )  # for a figure's SQL
         return cls(run, scenario, why_not)
 
     @property

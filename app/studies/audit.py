@@ -6,9 +6,10 @@ import msgspec
 
 from simledger.events.errors import DamagedLog, Diverged
 from simledger.registry import ScenarioName, find, scenario_at_hand, scenario_of
+from simledger.replay import runner
 from simledger.replay.checks import Check, head_check, verify_run
+from simledger.replay.planning import job_of
 from simledger.replay.recording import Recording
-from simledger.replay.rerun import rerun
 from simledger.studies.cells import CellResult
 from simledger.studies.study import Study
 
@@ -37,7 +38,7 @@ def replay_study(study: Study, scenario: ScenarioName | None = None) -> StudyAud
     given = None if scenario is None else find(scenario, study.scenario)
 
     def replay(run: Recording) -> list[Check]:
-        rerun(run, scenario_of(run, given))
+        runner.replay(run, job_of(scenario_of(run, given), run))
         return [Check("replay", "ok", "it makes the same bytes")]
 
     return _audit(study, "replay", replay, [])

@@ -1,46 +1,59 @@
-"""Hands cells to a pool, within the study's one budget and its one limit on calls in flight."""
+"""Hands cells to an executor, and holds the one limiter that all their calls must pass."""
 
+import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from contextlib import suppress
+from dataclasses import replace
 
-from simledger.engine.access import Access, Meter
+import msgspec
+
+from simledger.engine.gateway.dispatcher import EventLoopThread
+from simledger.engine.gateway.journal import Spent
+from simledger.engine.gateway.limiter import Limiter, LimiterSession, Message
+from simledger.engine.gateway.options import Meter, Options
 from simledger.events.errors import SimledgerError
-from simledger.studies.allowances import Amount, Purse
-from simledger.studies.manifest import Account, Cell, StudyFolder
-from simledger.studies.orders import Order, Outcome
+from simledger.studies.executors import INTERRUPTED, Executor, Link
+from simledger.studies.manifest import Account, Cell, Progress, StudyFolder
 from simledger.studies.planning import Plan
-from simledger.studies.pools import INTERRUPTED, MAX_WORKERS, Pool
+from simledger.studies.tasks import CellTask, Outcome
 
 _TICK_S = 0.1
 _MAX_LOSSES = 3  # a cell that loses this many workers is probably what kills them
 _MAX_STOPS_IN_A_ROW = 3  # of one model's cells, before its server is taken to be down
 
 
-@dataclass
-class Progress:
-    cells: int
-    finished: int
-    unfinished: int = 0  # failed, or stopped for this sweep
-    running: int = 0
-    calls: int = 0
-    usd: float = 0.0
+class _RunningCell(Link):
+    """The coordinator's end of the link to one cell."""
 
+    def __init__(
+        self,
+        cell: Cell,
+        limiter: Limiter,
+        thread: EventLoopThread,
+        before_granting: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self.cell, self.thread, self.before_granting = cell, thread, before_granting
+        self.meter: Meter | None = None
+        self.session = LimiterSession(limiter, self._grant)
 
-@dataclass
-class _Sitting:
-    cell: Cell
-    loan: Amount
-    concurrency: int
-    appetite: Fraction
-    had_all_it_could: bool  # its loan was as large as the open seats allowed
-    was_alone: bool
-    meter: Meter | None = None
+    def receive(self, message: Message | Meter) -> None:
+        if isinstance(message, Meter):
+            self.meter = message
+        else:
+            self.thread.loop.call_soon_threadsafe(self.session.handle, message)
 
-    def note(self, meter: Meter) -> None:
-        self.meter = meter
+    def close(self) -> None:
+        async def close() -> None:
+            self.session.close()
+
+        self.thread.run(close())
+
+    def _grant(self, message: Message) -> None:
+        self.before_granting()
+        self.answer(message)
 
 
 class Coordinator:
@@ -49,19 +62,23 @@ class Coordinator:
         plan: Plan,
         folder: StudyFolder,
         account: Account,
-        purse: Purse,
-        pool: Pool,
-        access: Access,
-        switch_endpoint: bool,
+        spent: Mapping[str, Spent],
+        executor: Executor,
+        options: Options,
     ) -> None:
-        self._plan, self._folder, self._account, self._purse = plan, folder, account, purse
-        self._pool, self._access, self._switch_endpoint = pool, access, switch_endpoint
-        self._uses_a_server = any(setup.served for setup in plan.setups.values())
+        """`spent` is by run, for every run that counts against the study's limits."""
+        self._plan, self._folder, self._account = plan, folder, account
+        self._executor, self._options = executor, options
+        self._spent = dict(spent)
+        self._lost = Spent().plus(account.away_calls, account.away_usd)
+        self._limiter = Limiter(
+            options.max_calls, options.budget, _sum(self._lost, *spent.values())
+        )
+        self._problems = dict(account.problems)
         self._waiting: deque[Cell] = deque()
-        self._running: dict[Future[Outcome], _Sitting] = {}
-        self._max_running = MAX_WORKERS
-        # The part of what is left that a cell is lent. Small, as a lost worker takes it along.
-        self._appetite = Fraction(2, len(plan.manifest.cells))
+        self._running: dict[Future[Outcome], _RunningCell] = {}
+        self._away: list[_RunningCell] = []  # on a cluster, so the store lacks what they spend
+        self._writing = threading.RLock()
         self._losses: Counter[str] = Counter()
         self._stops: Counter[str] = Counter()
         self._halt: str | None = None
@@ -71,7 +88,7 @@ class Coordinator:
     ) -> str | None:
         """Give each cell its turn. Returns why the study stopped short, if it did."""
         self._waiting.extend(cells)
-        self._progress = progress
+        self._progress, self._thread = progress, EventLoopThread()
         try:
             while self._running or (self._waiting and not self._halt):
                 try:
@@ -80,67 +97,54 @@ class Coordinator:
                     self._collect()
                 except KeyboardInterrupt:
                     if self._halt == INTERRUPTED.problem:  # a second Ctrl-C will not wait
-                        self._pool.kill()
+                        self._executor.kill()
                         break
                     self._halt = INTERRUPTED.problem
-                    self._pool.stop()
+                    self._executor.stop()
         finally:
+            self._executor.close()  # first, since a cell that is stopping still needs the limiter
+            self._thread.close()
             self._write_account()
         show(self._tally())
         return self._halt
 
     def _hand_out(self) -> None:
-        while self._waiting and not self._halt:
-            in_flight = sum(sitting.concurrency for sitting in self._running.values())
-            spare = self._access.concurrency - in_flight
-            seats = min(self._pool.size(), self._max_running) - len(self._running)
-            seats = min(seats, len(self._waiting), spare if self._uses_a_server else seats)
-            if seats < 1:
-                return
-            even = Fraction(1, seats)
-            sitting = _Sitting(
-                self._waiting.popleft(),
-                self._purse.lend(min(even, self._appetite)),
-                max(spare // seats, 1),
-                self._appetite,
-                had_all_it_could=self._appetite >= even,
-                was_alone=seats == 1 and not self._running,
-            )
-            if self._pool.is_remote and any(sitting.loan):
-                self._write_account()  # first, in case this process dies while the loan is away
-            self._running[self._pool.submit(self._order_for(sitting), sitting.note)] = sitting
+        while self._waiting and not self._halt and len(self._running) < self._executor.size():
+            cell = self._waiting.popleft()
+            running = _RunningCell(cell, self._limiter, self._thread, self._before_granting)
+            if self._executor.is_remote:
+                self._away.append(running)
+            setup, store = self._plan.setup_of(cell), self._folder.store
+            task = CellTask(setup, store.path, cell.run, self._options)
+            self._running[self._executor.submit(task, running)] = running
 
-    def _order_for(self, sitting: _Sitting) -> Order:
-        cell = sitting.cell
-        max_calls, budget = self._purse.limits(cell.run, sitting.loan)
-        access = replace(
-            self._access, concurrency=sitting.concurrency, max_calls=max_calls, budget=budget
-        )
-        store = self._folder.store.path
-        return Order(self._plan.setup_of(cell), store, cell.run, access, self._switch_endpoint)
+    def _before_granting(self) -> None:
+        """Note it first, in case this process dies while the cell is away."""
+        if self._away and (self._options.max_calls, self._options.budget) != (None, None):
+            self._write_account()
 
     def _collect(self) -> None:
         # With no cell running, as while a cluster has no worker, this only waits.
         done, _ = wait(self._running or [Future()], _TICK_S, FIRST_COMPLETED)
         for future in done:
-            sitting, outcome = self._running.pop(future), future.result()
-            is_unaccounted = self._pool.is_remote and outcome.kind in ("lost", "refused")
-            if sitting.cell.run in self._folder.store:
-                try:
-                    charged = self._folder.store.open(sitting.cell.run).charged
-                    self._purse.charge(sitting.cell.run, charged)
-                except SimledgerError:
-                    is_unaccounted = True
-            self._purse.take_back(sitting.loan, may_be_spent=is_unaccounted)
-            self._react(sitting, outcome)
+            running, outcome = self._running.pop(future), future.result()
+            running.close()
+            if (name := running.cell.run) in self._folder.store:
+                with suppress(SimledgerError):
+                    self._spent[name] = self._folder.store.open(name).spent
+            if self._executor.is_remote:
+                with self._writing:
+                    self._away.remove(running)
+                    if outcome.kind in ("lost", "refused"):
+                        self._lost = _sum(self._lost, running.session.spent)
+            self._react(running.cell, outcome)
 
-    def _react(self, sitting: _Sitting, outcome: Outcome) -> None:
-        cell = sitting.cell
-        self._account.problems.pop(cell.run, None)
+    def _react(self, cell: Cell, outcome: Outcome) -> None:
+        self._problems.pop(cell.run, None)
         self._losses[cell.run] += outcome.kind == "lost"
-        is_limited = (self._account.max_calls, self._account.budget) != (None, None)
-        if outcome.kind == "over budget" and is_limited:
-            self._lend_more(sitting)
+        if outcome.kind == "over budget":
+            lost = " That counts what lost workers may have spent." if any(self._lost) else ""
+            self._halt = self._halt or f"{outcome.problem}{lost}"
         elif outcome.kind == "unsent":
             self._halt = self._halt or outcome.problem
         elif outcome.kind == "lost" and self._losses[cell.run] < _MAX_LOSSES:
@@ -149,38 +153,42 @@ class Coordinator:
             self._progress.finished += outcome.kind == "finished"
             self._progress.unfinished += outcome.kind != "finished"
             if outcome.problem:
-                self._account.problems[cell.run] = outcome.problem
+                self._problems[cell.run] = outcome.problem
             self._watch_server(cell, outcome)
-
-    def _lend_more(self, sitting: _Sitting) -> None:
-        """Loans double, and then fewer cells share what is left, until one has had it all."""
-        self._waiting.appendleft(sitting.cell)
-        if not sitting.had_all_it_could:
-            self._appetite = max(self._appetite, 2 * sitting.appetite)
-        elif sitting.was_alone:
-            self._halt = self._halt or self._purse.why_empty()
-        else:
-            self._max_running = max(1, min(self._max_running - 1, len(self._running)))
 
     def _watch_server(self, cell: Cell, outcome: Outcome) -> None:
         """A refused key would stop a thousand cells, one by one. Other models' cells go on."""
-        served = self._plan.setups[cell.condition].served
+        setups = self._plan.setups
+        served = setups[cell.condition].served
         model = str(served)
         self._stops[model] = self._stops[model] + 1 if outcome.kind == "stopped" else 0
         if served and self._stops[model] >= _MAX_STOPS_IN_A_ROW:
-            setups = self._plan.setups
             self._waiting = deque(c for c in self._waiting if setups[c.condition].served != served)
 
     def _tally(self) -> Progress:
-        spent = self._purse.spent
-        for sitting in self._running.values():
-            if meter := sitting.meter:
-                now = Amount.of(meter.calls, meter.usd)
-                before = self._purse.charged(sitting.cell.run)
-                spent = spent.plus(Amount(*map(max, now, before))).plus(before, -1)
-        return replace(self._progress, running=len(self._running), calls=spent.calls, usd=spent.usd)
+        calls = {run: spent.calls for run, spent in self._spent.items()}
+        usd = {run: float(spent.usd) for run, spent in self._spent.items()}
+        for running in self._running.values():
+            if meter := running.meter:
+                run = running.cell.run
+                calls[run] = max(calls.get(run, 0), meter.calls - meter.reused)
+                usd[run] = max(usd.get(run, 0), meter.usd)
+        totals = {"calls": sum(calls.values()), "usd": sum(usd.values())}
+        return replace(self._progress, running=len(self._running), **totals)  # type: ignore[arg-type]
 
     def _write_account(self) -> None:
-        away = self._purse.away if self._pool.is_remote else self._purse.forfeited
-        self._account.away_calls, self._account.away_usd = away.calls, away.usd
-        self._folder.write(self._account)
+        with self._writing:
+            calls, usd = _sum(self._lost, *(each.session.spent for each in self._away))
+            changes = {
+                "away_calls": calls,
+                "away_usd": float(usd),
+                "problems": dict(self._problems),
+            }
+            self._folder.write(msgspec.structs.replace(self._account, **changes))
+
+
+def _sum(*amounts: Spent) -> Spent:
+    total = Spent()
+    for amount in amounts:
+        total = total.plus(*amount)
+    return total

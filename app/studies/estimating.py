@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from shutil import rmtree
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import msgspec
 
-from simledger.engine.access import Access
-from simledger.engine.models.embedders import LEXICAL
-from simledger.engine.models.endpoint import Endpoint
-from simledger.engine.models.roster import DEFAULT_ROLE, RULES, is_served
-from simledger.engine.questions import OUTPUT_CAPS
+from simledger.engine.gateway.embedders import LEXICAL
+from simledger.engine.gateway.models import RULES
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import EMBEDDER, output_cap
+from simledger.engine.gateway.routing import Router
 from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
 from simledger.events.log import text_of
@@ -23,21 +23,19 @@ from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.sources import refuse_while_loading
 from simledger.studies import history
-from simledger.studies.design import StudySource
 from simledger.studies.manifest import Cell, StudyFolder
-from simledger.studies.orders import Order, Setup
 from simledger.studies.planning import Changes, Plan, plan_study
-from simledger.studies.sweeping import pool_for
-
-if TYPE_CHECKING:
-    from simledger.engine.models.prices import Prices
+from simledger.studies.spec import StudySource
+from simledger.studies.sweeping import executor_for
+from simledger.studies.tasks import CellTask, Setup
 
 BYTES_PER_TOKEN = 4
 _MESSAGE_TOKENS = 4
+_USUAL_CAP = 4096  # tokens, taken for a call that sets no cap
 # What OpenAI bills for an image of up to 512 pixels a side.
-_IMAGE_TOKENS, _IMAGE_TOKENS_OF = 255, {"gpt-4o-mini": 8500}
+_IMAGE_TOKENS = 255
 
-Usage = dict[str, Counter[str]]  # by model
+Usage = dict[str, Counter[str]]  # by the role whose model is asked
 
 
 class Cost(msgspec.Struct, kw_only=True):
@@ -72,18 +70,23 @@ def estimate(
     retry_failed: bool = False,
     store: StorePath = None,
     base_url: str | None = None,
+    models: Any = None,
     prices: Mapping[str, tuple[float, float]] | None = None,
     **changes: Unpack[Changes],
 ) -> Estimate:
     """What `sweep` would run and cost. It needs no key, asks no server and writes no run."""
-    from simledger.engine.models.prices import Prices
-
     refuse_while_loading()
-    plan = plan_study(study, changes, Access())
-    folder = StudyFolder(Store(store), plan.name)
+    options = Options(base_url=base_url, models=models, prices=prices or {})
+    plan = plan_study(study, changes, options)
+    return estimate_plan(plan, Store(store), options, workers, retry_failed)
+
+
+def estimate_plan(
+    plan: Plan, store: Store, options: Options, workers: int | None, retry_failed: bool
+) -> Estimate:
+    folder = StudyFolder(store, plan.name)
     plan = history.fitted(plan, folder)
-    access = Access(base_url, prices={**folder.account().prices, **(prices or {})})
-    tariff = Prices(Endpoint.of(access).address, access.prices)
+    options = folder.account().fill(options)
     rows = {c.name: ConditionEstimate(c.name, c.model, [], []) for c in plan.manifest.conditions}
     firsts: dict[str, Cell] = {}
     for cell, run in history.stored_runs(plan, folder.store):
@@ -98,7 +101,7 @@ def estimate(
         if isinstance(usage, str):
             row.problem = usage
         else:
-            _fill(row, usage, tariff)
+            _fill(row, usage, Router(plan.setups[row.condition].models, options))
 
     def total(field: str) -> Any:
         values = [getattr(row, field) for row in rows.values()]
@@ -115,11 +118,11 @@ def _rehearse(
     found: dict[str, Usage | str] = {}
     with (
         TemporaryDirectory(prefix="simledger-") as scratch,
-        pool_for(plan, folder, workers) as pool,
+        executor_for(plan, folder, workers) as executor,
     ):
         store = Store(scratch)
-        orders = (Order(_free(plan.setup_of(c)), Path(scratch), c.run, Access()) for c in cells)
-        for cell, future in zip(cells, list(map(pool.submit, orders)), strict=True):
+        tasks = (CellTask(_free(plan.setup_of(c)), Path(scratch), c.run, Options()) for c in cells)
+        for cell, future in zip(cells, list(map(executor.submit, tasks)), strict=True):
             if (outcome := future.result()).kind != "finished":
                 found[cell.condition] = (outcome.problem or "").partition(" See error.txt")[0]
                 continue
@@ -130,38 +133,35 @@ def _rehearse(
 
 def _free(setup: Setup) -> Setup:
     """The settings stay those of the real model, though the scenario may have others for rules."""
-    models = {DEFAULT_ROLE: RULES}
-    started = msgspec.structs.replace(setup.started, models=models, embedder=LEXICAL)
-    return replace(setup, started=started, models=models, embedder=LEXICAL)
+    router = Router.of({}, LEXICAL, Options())
+    return replace(setup, started=router.logged_in(setup.started, "request"), models=router.models)
 
 
 def _usage_of(run: Recording, setup: Setup) -> Usage:
-    from simledger.engine.models.server import BUDGET_OUTPUT_CAP
-
-    models, usage = setup.started.models, defaultdict[str, Counter[str]](Counter)
+    router, usage = Router(setup.models, Options()), defaultdict[str, Counter[str]](Counter)
     for record in run.events(LlmCalled):
         call = record.data
-        model = models.get(call.role, models[DEFAULT_ROLE])
         schema = "" if call.schema is None else encode(run[call.schema].data["schema"]).decode()
-        prompt = sum(_tokens_in(message, model) for message in run.conversation(record.seq))
-        cap = max(call.params.get(name) or 0 for name in OUTPUT_CAPS) or BUDGET_OUTPUT_CAP
+        prompt = sum(map(_tokens_in, run.conversation(record.seq)))
+        cap = output_cap(call.params) or output_cap(router.model(call.role).params) or _USUAL_CAP
         tokens = {"in": prompt + _tokens(schema), "out": min(_tokens(call.text), cap), "cap": cap}
-        usage[model].update(calls=1, **tokens)
-    if is_served(setup.started.embedder):
+        usage[router.role_serving(call.role)].update(calls=1, **tokens)
+    if EMBEDDER in router.served:
         for embedded in run.events(TextEmbedded):
-            usage[setup.started.embedder].update({"calls": 1, "in": _tokens(embedded.data.text)})
+            usage[EMBEDDER].update({"calls": 1, "in": _tokens(embedded.data.text)})
     return usage
 
 
-def _fill(row: ConditionEstimate, usage: Usage, tariff: "Prices") -> None:
+def _fill(row: ConditionEstimate, usage: Usage, router: Router) -> None:
     def usd(output: str) -> float | None:
         total = 0.0
-        for model in sorted(usage.keys() - {RULES}):
-            counts = usage[model]
-            prompt = math.ceil(counts["in"] / counts["calls"])  # rates can rise with its length
-            silent, one_token = tariff.usd(model, prompt, 0), tariff.usd(model, prompt, 1)
-            if silent is None or one_token is None:
+        for role, counts in sorted(usage.items()):
+            if router.model(role).name == RULES:
+                continue
+            if (price := router.price(role)) is None:
                 return None
+            prompt = math.ceil(counts["in"] / counts["calls"])  # rates can rise with its length
+            silent, one_token = price.usd(prompt, 0), price.usd(prompt, 1)
             total += counts["in"] * silent / prompt + counts[output] * (one_token - silent)
         return row.to_run * total
 
@@ -172,11 +172,10 @@ def _fill(row: ConditionEstimate, usage: Usage, tariff: "Prices") -> None:
     row.usd, row.usd_at_caps = usd("out"), usd("cap")
 
 
-def _tokens_in(message: dict[str, Any], model: str) -> int:
+def _tokens_in(message: dict[str, Any]) -> int:
     parts = message["content"] if isinstance(message["content"], list) else ()
     images = sum(isinstance(part, dict) and "image_url" in part for part in parts)
-    each = next((n for name, n in _IMAGE_TOKENS_OF.items() if name in model), _IMAGE_TOKENS)
-    return _MESSAGE_TOKENS + _tokens(text_of(message)) + images * each
+    return _MESSAGE_TOKENS + _tokens(text_of(message)) + images * _IMAGE_TOKENS
 
 
 def _tokens(text: str) -> int:

@@ -4,29 +4,27 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from simledger.engine.access import Access
-from simledger.engine.journal import Entry, Journal
-from simledger.engine.models.roster import RULES, is_served
-from simledger.events.core import EffectRan, InputRead, LlmCalled, RunStarted, TextEmbedded
+from simledger.engine.gateway.journal import Journal
+from simledger.engine.gateway.options import Options
+from simledger.events.core import InputRead, RunStarted
 from simledger.events.encoding import plain
-from simledger.events.errors import BadInput, DamagedLog, Diverged
-from simledger.events.event import Record
+from simledger.events.errors import BadInput, DamagedLog
 from simledger.replay.differences import changed_leaves
-from simledger.replay.fingerprints import differ, fingerprint
-from simledger.replay.notes import SCENARIO, Notes
+from simledger.replay.forks import inherited_from, is_reusable_in
+from simledger.replay.metadata import Metadata
 from simledger.replay.recording import EVENTS, Recording
-from simledger.replay.rerun import rerun
 from simledger.replay.store import Store
 from simledger.studies.manifest import Cell, StudyFolder, digest_of, text_of
-from simledger.studies.orders import Order, perform
 from simledger.studies.planning import Plan
+from simledger.studies.tasks import CellTask
+
+if TYPE_CHECKING:
+    from simledger.studies.executors import Executor
 
 _WAY_OUT = "Nothing was run. Undo the change, or start another study with --name."
 _SET_ASIDE = re.compile(r",failed-\d+$")
@@ -70,27 +68,35 @@ def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | No
         yield cell, run
 
 
-def check_code(plan: Plan, cell: Cell, run: Recording) -> None:
-    """If the code may have been edited, a finished cell stands only if it comes out the same."""
-    setup, notes = plan.setup_of(cell), run.notes or Notes()
-    for role, model in setup.models.items():
-        if callable(model) and differ(notes.code.get(role), fingerprint(model)):
-            raise BadInput(f"The model function has changed since {cell.run} ran. {_WAY_OUT}")
-    is_typed_in = not isinstance(setup.scenario, str) and not setup.source
-    is_edited = differ(notes.code.get(SCENARIO), fingerprint(plan.scenario.function))
-    if notes.source == setup.source and not is_typed_in and not is_edited:
-        return
-    is_free = run.models == RULES and not run.uses_a_server and not run.seqs(EffectRan.tag)
-    try:
-        rerun(run, plan.scenario)
-        is_same = not is_free or _head_afresh(plan, cell) == run.head
-    except Diverged:
-        is_same = False
-    if not is_same:
-        code = setup.source.path if setup.source else f"The code of {plan.scenario.name}"
-        raise BadInput(f"{code} has changed what {cell.run} would log. {_WAY_OUT}")
-    with run.writing() as folder:
-        msgspec.structs.replace(notes, source=setup.source).write(folder)
+def check_finished(plan: Plan, store: Store, executor: "Executor", options: Options) -> None:
+    """Any code may have been edited, so a finished cell stands only if it comes out the same."""
+    cells = [cell for cell, run in stored_runs(plan, store) if run and run.ending == "finished"]
+    for cell in cells:
+        for model in plan.setups[cell.condition].models.values():
+            if model.is_plain_function:
+                raise BadInput(
+                    f"{cell.run} was answered by {model.name}, and we cannot know if that function "
+                    "has changed since. Nothing was run. To add cells to a study, name the "
+                    'function from the start, as in Model(function, name="bot-1"), and give it '
+                    "a new name when it changes. load_study opens the study as it is."
+                )
+    unlimited = replace(options, max_calls=None)
+    tasks = [CellTask(plan.setup_of(c), store.path, c.run, unlimited, True) for c in cells]
+    for task, future in zip(tasks, list(map(executor.submit, tasks)), strict=True):
+        outcome, source = future.result(), task.setup.source
+        if outcome.kind == "changed":
+            code = source.path if source else f"The code of {plan.scenario.name}"
+            difference = (outcome.problem or "").partition("\nNo model was called")[0]
+            raise BadInput(
+                f"{code} has changed what {task.run} would log. {difference}\nNothing was run. "
+                f"Undo the change, or keep the paid replies with --name NEW --reuse {plan.name}."
+            )
+        if outcome.kind != "finished":
+            raise BadInput(f"{task.run} could not be checked. {outcome.problem} Nothing was run.")
+        run = store.open(task.run)
+        if (metadata := run.metadata or Metadata()).source != source:
+            with run.writing() as folder:
+                msgspec.structs.replace(metadata, source=source).write(folder)
 
 
 def set_aside(run: Recording, store: Store, name: str) -> None:
@@ -101,17 +107,8 @@ def set_aside(run: Recording, store: Store, name: str) -> None:
     def fill(folder: Path) -> None:
         opening = range(1 + len(failed.seqs(InputRead.tag)))
         (folder / EVENTS).write_bytes(b"".join(failed.lines(opening)))
-        (failed.notes or Notes()).write(folder)
-        logged: Iterator[Record[Any]] = failed.events(LlmCalled, TextEmbedded)
-        # A retry that failed sooner than the first try still holds the replies it never reached.
-        held = (entry.answer() for entry in Journal(store.path / name).entries() if entry.type)
-        answers: Iterator[Any] = chain(held, (record.data for record in logged))
-        paid = (
-            Entry.holding(answer, "inherited")
-            for answer in answers
-            if not isinstance(answer, EffectRan) and is_served(answer.model)
-        )
-        Journal(folder).begin(paid)
+        msgspec.structs.replace(failed.metadata or Metadata(), events=None).write(folder)
+        Journal(folder).begin(inherited_from(failed, is_reusable_in(failed.started)))
 
     store.create(run.name, fill)
 
@@ -124,15 +121,8 @@ def _digests_of(retired: list[str], store: Store) -> Iterator[tuple[str, str]]:
                 yield digest_of(store.open(name).started), name
 
 
-def _head_afresh(plan: Plan, cell: Cell) -> str | None:
-    """A replay never asks the rule-based players, and they may be what was edited."""
-    with TemporaryDirectory(prefix="simledger-") as scratch:
-        setup = replace(plan.setup_of(cell), scenario=plan.scenario)
-        outcome = perform(Order(setup, Path(scratch), cell.run, Access()))
-        return Store(scratch).open(cell.run).head if outcome.kind == "finished" else None
-
-
 def _change(before: RunStarted, after: RunStarted) -> str:
+    before = msgspec.structs.replace(before, format=after.format, parent=after.parent)
     changes = [
         f"{name.removeprefix('config.')} was {text_of(old)} and is now {text_of(new)}"
         for name, (old, new) in changed_leaves(plain(before), plain(after)).items()

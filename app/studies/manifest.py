@@ -6,12 +6,14 @@ A stranger may have written it. It names runs in its own store, and no file, end
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, TypeVar
 
 import msgspec
 
-from simledger.engine.journal import write_whole
+from simledger.engine.gateway.journal import write_whole
+from simledger.engine.gateway.options import Remembered
 from simledger.events.core import RunStarted
 from simledger.events.encoding import encode, encode_sorted
 from simledger.events.errors import DamagedLog
@@ -81,17 +83,23 @@ class Manifest(msgspec.Struct, frozen=True):
     retired: list[str] = []  # runs that were once cells. They count against the budget
 
 
-class Account(msgspec.Struct):
+class Account(Remembered, frozen=True):
     """What lasts from one sweep to the next, besides the runs themselves."""
 
-    max_calls: int | None = None
-    budget: float | None = None
-    prices: dict[str, tuple[float, float]] = {}
-    endpoint: str | None = None  # compared with the one that the user gives, and never obeyed
-    # Allowances that went to a cluster and have not come back, so they may have been spent.
+    # What cells on a cluster have spent, and have not brought back to the store.
     away_calls: int = 0
     away_usd: float = 0.0
     problems: dict[str, str] = {}  # why each unfinished cell stopped, by run
+
+
+@dataclass
+class Progress:
+    cells: int
+    finished: int
+    unfinished: int = 0  # failed, or stopped for this sweep
+    running: int = 0
+    calls: int = 0
+    usd: float = 0.0
 
 
 class StudyFolder:
@@ -140,6 +148,8 @@ def study_names(store: StorePath = None) -> list[str]:
 
 
 def digest_of(started: RunStarted) -> str:
+    """A cell is the same cell in any log format, and whichever run it took its replies from."""
+    started = msgspec.structs.replace(started, format=1, parent=None, format_1_until=0)
     return sha256(encode_sorted(started)).hexdigest()
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypedDict
@@ -12,20 +12,22 @@ from typing import Any, TypedDict
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.engine.access import Access
-from simledger.engine.models.roster import DEFAULT_ROLE, RULES, Embedder, Models, models_text
-from simledger.events.core import InputRead
+from simledger.engine.config import paths_from
+from simledger.engine.gateway.models import RULES, Embedder, Models, models_text, read_catalog
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import DEFAULT_ROLE
+from simledger.engine.gateway.routing import Router
+from simledger.events.core import InputRead, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
 from simledger.registry import find, installed
-from simledger.replay import start
+from simledger.replay.planning import new_job
 from simledger.replay.store import is_name
-from simledger.studies import design as designs
-from simledger.studies.design import Choice, Design, StudySource
-from simledger.studies.layers import beside, clash, dotted, layered
+from simledger.studies import spec as specs
 from simledger.studies.manifest import Cell, Condition, Manifest, digest_of, label_of
-from simledger.studies.orders import Setup
 from simledger.studies.results import matching
+from simledger.studies.spec import Choice, Spec, StudySource, clash, dotted
+from simledger.studies.tasks import Setup
 
 _MAX_NAME_BYTES = 70  # of a study, and of a condition within a run's name
 
@@ -38,6 +40,7 @@ class Changes(TypedDict, total=False):
     seeds: Sequence[int] | str | None
     model: Models | None
     embedder: Embedder | None
+    order: Order | None
 
 
 @dataclass(frozen=True)
@@ -51,43 +54,44 @@ class Plan:
         return self.setups[cell.condition].with_seed(cell.seed)
 
 
-def plan_study(study: StudySource, changes: Changes, access: Access) -> Plan:
+def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
+    options = replace(options, models=read_catalog(options.models))
     if isinstance(study, Mapping):
-        file, design = None, designs.design_from(study)
+        file, spec = None, specs.spec_from(study)
     else:
-        design = designs.read_design(file := designs.file_of(study))
+        spec = specs.read_spec(file := specs.file_of(study))
     folder = file.parent if file else Path()
-    scenario, address = _scenario_of(design.scenario, folder)
+    scenario, address = _scenario_of(spec.scenario, folder)
     kind, stem = scenario.config_type, file.stem if file else scenario.name
-    known, given = list(kind.model_fields), designs.models_of(changes.get("model"))
-    with_own_models = _changed(design, changes | {"model": None}, known)
-    name = _name_of(stem, designs.conditions_of(with_own_models, known), changes)
-    design, config = _changed(design, changes, known), changes.get("config") or {}
+    known, given = list(kind.model_fields), specs.models_of(changes.get("model"))
+    with_own_models = _changed(spec, changes | {"model": None}, known)
+    name = _name_of(stem, specs.conditions_of(with_own_models, known), changes)
+    spec, config = _changed(spec, changes, known), changes.get("config") or {}
     conditions: dict[str, Condition] = {}
     setups: dict[str, Setup] = {}
     cells: list[Cell] = []
     files: dict[InputRead, InputRead] = {}  # one copy of each, however many conditions read it
-    for choice in designs.conditions_of(design, known):
+    for choice in specs.conditions_of(spec, known):
         label = label_of(choice.factors) or "all"
         if label in conditions:
             raise BadInput(f"The condition {label!r} is given twice. Remove or rename one.")
         if varied := clash(dict(dotted(choice.settings)), config):
             raise BadInput(f"The study varies {varied}, so --set cannot fix it. Edit the file.")
-        settings = {**beside(folder, layered(design.set, choice.settings, kind), kind), **config}
-        models = {DEFAULT_ROLE: RULES, **designs.models_of(choice.model), **given}
+        layers = [*(paths_from(folder, own, kind) for own in (spec.set, choice.settings)), config]
+        models = {DEFAULT_ROLE: RULES, **specs.models_of(choice.model), **given}
         try:
-            job, _ = start.plan(scenario, settings, 0, models, design.embedder, access)
+            router = Router.of(models, spec.embedder, options)
+            job = new_job(scenario, layers, 0, changes.get("order") or spec.order, router)
         except BadInput as error:
             raise BadInput(f"In the condition {label!r}: {error}") from None
         read = tuple(files.setdefault(each, each) for each in job.files)
-        embedder = design.embedder or job.started.embedder
-        setups[label] = setup = Setup(address, scenario.source, job.started, read, models, embedder)
-        model = models_text(models)
+        setups[label] = setup = Setup(address, scenario.source, job.started, read, router.models)
+        model = models_text(job.started.models)
         conditions[label] = Condition(label, plain(choice.factors), model, job.started.config)
         cells += _cells_of(name, label, choice, setup)
     manifest = Manifest(
-        *(scenario.name, list(conditions.values()), cells, design.about, design.measures),
-        *(design.baseline, design.plots, design.paper, plain(config)),
+        *(scenario.name, list(conditions.values()), cells, spec.about, spec.measures),
+        *(spec.baseline, spec.plots, spec.paper, plain(config)),
     )
     manifest = _with_dotted_factors(manifest)
     _check(manifest)
@@ -109,8 +113,8 @@ def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
 def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
     """Another model makes another study, so one file serves for a rehearsal and the real thing."""
     if (name := changes.get("name")) is None:
-        models = models_text(designs.models_of(changes.get("model")))
-        own = {models_text(designs.models_of(each.model or RULES)) for each in choices}
+        models = models_text(specs.models_of(changes.get("model")))
+        own = {models_text(specs.models_of(each.model or RULES)) for each in choices}
         is_own = not models or own == {models}
         name = stem if is_own else f"{stem}@{models.replace(', ', ',')}"
         return name if is_name(name) and len(name.encode()) <= _MAX_NAME_BYTES else _slug(name)
@@ -122,12 +126,12 @@ def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
     return name
 
 
-def _changed(design: Design, changes: Changes, settings: list[str]) -> Design:
-    fields: dict[str, Any] = {"embedder": changes.get("embedder") or design.embedder}
-    if not isinstance(fields["embedder"], str | None) and not callable(fields["embedder"]):
+def _changed(spec: Spec, changes: Changes, settings: list[str]) -> Spec:
+    fields: dict[str, Any] = {"embedder": changes.get("embedder") or spec.embedder}
+    if isinstance(fields["embedder"], list | int | float):
         raise BadInput('The embedder takes one name, like embedder = "lexical".')
     replaced = set()
-    if DEFAULT_ROLE in designs.models_of(changes.get("model")):  # else only the roles named change
+    if DEFAULT_ROLE in specs.models_of(changes.get("model")):  # else only the roles named change
         fields |= {"model": None, "models": None}
         replaced.add("model")
     if (seeds := changes.get("seeds")) is not None:
@@ -137,9 +141,9 @@ def _changed(design: Design, changes: Changes, settings: list[str]) -> Design:
     def rest(table: dict[str, Any]) -> dict[str, Any]:
         return {key: v for key, v in table.items() if key not in replaced or key in settings}
 
-    fields["conditions"] = design.conditions and list(map(rest, design.conditions))
-    fields["grid"] = design.grid and (rest(design.grid) or None)
-    return msgspec.structs.replace(design, **fields)
+    fields["conditions"] = spec.conditions and list(map(rest, spec.conditions))
+    fields["grid"] = spec.grid and (rest(spec.grid) or None)
+    return msgspec.structs.replace(spec, **fields)
 
 
 def _with_dotted_factors(manifest: Manifest) -> Manifest:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from simledger.engine.models.roster import RULES
+from simledger.engine.gateway.models import RULES
 from simledger.events.errors import unknown
 from simledger.studies.manifest import label_of
 from simledger.studies.results import Row

@@ -12,9 +12,9 @@ from simledger.events.errors import unknown
 from simledger.replay.recording import Recording, Status
 from simledger.replay.store import Store, StorePath
 from simledger.studies.cells import CellResult, CellStatus, result_of
-from simledger.studies.layers import dotted
 from simledger.studies.manifest import Condition, Plot, StudyFolder, label_of, study_names, text_of
 from simledger.studies.results import Results, Row
+from simledger.studies.spec import dotted
 
 
 class Study:
@@ -31,11 +31,6 @@ class Study:
 
     def __repr__(self) -> str:
         return f"<Study {self.name}: {self.scenario}, {len(self.cells)} cells, {self.status}>"
-
-    def _repr_markdown_(self) -> str:
-        from simledger.studies.documents import markdown
-
-        return markdown(self)
 
     def run(self, name: str) -> Recording | None:
         """A cell's run, if it has started. A name is never taken for a path."""

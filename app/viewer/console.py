@@ -78,13 +78,14 @@ def _answer(question: Question) -> Answer:
             f"SET threads = 2; SET memory_limit = '{MAX_MEMORY_BYTES // 2}B';"
             f"SET max_temp_directory_size = '{MAX_MEMORY_BYTES}B'"
         )
-        with database.confined(question.sql) as connection:
+        with database.confined(question.sql) as sql:
             _start_limits(question.limit_s)
-            kinds = [statement.type for statement in connection.extract_statements(question.sql)]
+            connection = database.connection
+            kinds = [statement.type for statement in connection.extract_statements(sql)]
             if kinds not in ([StatementType.SELECT], [StatementType.MULTI]):  # a PIVOT is MULTI
                 raise BadInput("The console only reads. Give it one SELECT, SHOW or DESCRIBE.")
             try:
-                return _first_rows(connection.sql(question.sql))
+                return _first_rows(connection.sql(sql))
             except PermissionException:
                 raise BadInput("The console reads the store's views, and no file.") from None
             except (OutOfMemoryException, MemoryError):

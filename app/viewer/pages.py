@@ -9,17 +9,17 @@ from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
 from simledger.reporting.html import environment
-from simledger.viewer.shelf import Shelf
+from simledger.viewer.run_cache import RunCache
 
 TEMPLATES = Path(__file__).with_name("templates")
 
 
-async def _shelf_of(request: Request) -> Shelf:
-    shelf: Shelf = request.app.state.shelf
-    return shelf
+async def _shelf_of(request: Request) -> RunCache:
+    cache: RunCache = request.app.state.cache
+    return cache
 
 
-TheShelf = Annotated[Shelf, Depends(_shelf_of)]
+TheCache = Annotated[RunCache, Depends(_shelf_of)]
 
 
 def address(*parts: object, query: Mapping[str, Any] | None = None, **more: Any) -> str:

@@ -16,9 +16,9 @@ from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
 from simledger.reporting.faults import CodeFailed
 from simledger.viewer.downloads import figure_file, report_file
-from simledger.viewer.pages import TheShelf, address, page
+from simledger.viewer.pages import TheCache, address, page
+from simledger.viewer.run_cache import RunCache, Snapshot
 from simledger.viewer.search import PAGE_EVENTS, Filter, page_of
-from simledger.viewer.shelf import Shelf, Snapshot
 
 CHECK_PATIENCE_S = 0.5
 _MAX_CAUSES = 1000
@@ -27,9 +27,9 @@ router = APIRouter(prefix="/runs/{name}")
 
 
 @router.get("")
-def overview(name: str, shelf: TheShelf) -> Response:
-    if not (shot := shelf.within(name, CHECK_PATIENCE_S)):
-        return _while_checking(shelf, name)
+def overview(name: str, cache: TheCache) -> Response:
+    if not (shot := cache.within(name, CHECK_PATIENCE_S)):
+        return _while_checking(cache, name)
     usage = shot.usage.within(CHECK_PATIENCE_S)
     return _run_page("overview.html", shot, usage=usage, subject=shot.subject)
 
@@ -37,7 +37,7 @@ def overview(name: str, shelf: TheShelf) -> Response:
 @router.get("/events")
 def timeline(
     name: str,
-    shelf: TheShelf,
+    cache: TheCache,
     type: str = "",
     actor: str = "",
     text: str = "",
@@ -47,8 +47,8 @@ def timeline(
 ) -> Response:
     filter = Filter(type, actor.strip(), text, cites)
     is_first_page = filter == Filter() and not start and before is None
-    if not (shot := shelf.within(name, CHECK_PATIENCE_S) if is_first_page else shelf.open(name)):
-        return _while_checking(shelf, name)
+    if not (shot := cache.within(name, CHECK_PATIENCE_S) if is_first_page else cache.open(name)):
+        return _while_checking(cache, name)
     if before is None:
         found = page_of(shot.run, filter, start if cites is None else max(start, cites + 1))
     else:
@@ -60,13 +60,13 @@ def timeline(
 
 
 @router.get("/events/{seq:int}.json")
-def event_line(name: str, seq: int, shelf: TheShelf) -> Response:
-    return Response(next(shelf.open(name).run.lines([seq])), media_type="application/json")
+def event_line(name: str, seq: int, cache: TheCache) -> Response:
+    return Response(next(cache.open(name).run.lines([seq])), media_type="application/json")
 
 
 @router.get("/events/{seq:int}")
-def event(name: str, seq: int, shelf: TheShelf) -> Response:
-    shot = shelf.open(name)
+def event(name: str, seq: int, cache: TheCache) -> Response:
+    shot = cache.open(name)
     run, record = shot.run, shot.run[seq]
     explanation = shot.subject.explain(seq)
     call = run.get(seq, LlmCalled).data if run.is_a(seq, LlmCalled) else None
@@ -87,20 +87,20 @@ def event(name: str, seq: int, shelf: TheShelf) -> Response:
 
 
 @router.get("/why")
-def why(name: str, subject: str, shelf: TheShelf) -> Response:
-    seq = seq_of(shelf.open(name).run, subject.strip().removeprefix("#"))
+def why(name: str, subject: str, cache: TheCache) -> Response:
+    seq = seq_of(cache.open(name).run, subject.strip().removeprefix("#"))
     return RedirectResponse(address("runs", name, "events", seq))
 
 
 @router.get("/state")
 def state(
     name: str,
-    shelf: TheShelf,
+    cache: TheCache,
     of: str = "",
     at: NonNegativeInt | None = None,
     format: Literal["html", "json"] = "html",
 ) -> Response:
-    shot = shelf.open(name)
+    shot = cache.open(name)
     known = shot.projections or {Usage.name: Usage}
     if of and of not in known:
         raise unknown("projection", of, known)
@@ -118,14 +118,14 @@ def state(
 
 
 @router.get("/figure")
-def figure(name: str, of: str, shelf: TheShelf, format: str = "svg") -> Response:
-    shot = shelf.open(name)
+def figure(name: str, of: str, cache: TheCache, format: str = "svg") -> Response:
+    shot = cache.open(name)
     return figure_file(shot.subject, of, format, shot.drawn)
 
 
 @router.get("/report")
-def report(name: str, shelf: TheShelf) -> Response:
-    return report_file(shelf.open(name).subject)
+def report(name: str, cache: TheCache) -> Response:
+    return report_file(cache.open(name).subject)
 
 
 def _changes_around(run: Recording, kind: type[Projection], at: int) -> list[int | None]:
@@ -136,8 +136,8 @@ def _changes_around(run: Recording, kind: type[Projection], at: int) -> list[int
     return [max(earlier, default=None), min(later, default=None)]
 
 
-def _while_checking(shelf: Shelf, name: str) -> Response:
-    return page("checking.html", name=name, events=shelf.first_events(name, PAGE_EVENTS))
+def _while_checking(cache: RunCache, name: str) -> Response:
+    return page("checking.html", name=name, events=cache.first_events(name, PAGE_EVENTS))
 
 
 def _run_page(template: str, shot: Snapshot, **context: Any) -> Response:

@@ -18,14 +18,14 @@ from simledger.reporting.html import STYLE
 from simledger.viewer import run_pages, store_pages
 from simledger.viewer.guard import guard
 from simledger.viewer.pages import page
-from simledger.viewer.shelf import Shelf
+from simledger.viewer.run_cache import RunCache
 
 HOST, USUAL_PORT = "127.0.0.1", 7373
 
 
-def site_of(shelf: Shelf) -> FastAPI:
+def site_of(cache: RunCache) -> FastAPI:
     site = FastAPI(openapi_url=None)  # its pages of documentation would load from a CDN
-    site.state.shelf = shelf
+    site.state.cache = cache
     site.middleware("http")(guard)
     site.include_router(store_pages.router)
     site.include_router(run_pages.router)
@@ -38,12 +38,12 @@ def site_of(shelf: Shelf) -> FastAPI:
     return site
 
 
-def serve(shelf: Shelf, port: int | None, announce: Callable[[str], None]) -> None:
+def serve(cache: RunCache, port: int | None, announce: Callable[[str], None]) -> None:
     """Blocks until Ctrl-C. `announce` gets the address once it takes connections."""
     # While a long log is checked, a page waits one interval for the GIL after every system call.
     sys.setswitchinterval(0.0002)
     config = uvicorn.Config(
-        site_of(shelf), log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
+        site_of(cache), log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
     )
     with _listener(port) as listener, suppress(KeyboardInterrupt):
         announce(f"http://{HOST}:{listener.getsockname()[1]}/")

@@ -14,9 +14,9 @@ from simledger.reporting.faults import CodeFailed, blaming
 from simledger.reporting.subjects import StudySubject
 from simledger.viewer import console
 from simledger.viewer.downloads import figure_file, report_file
-from simledger.viewer.pages import TheShelf, page
+from simledger.viewer.pages import TheCache, page
+from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Event
-from simledger.viewer.shelf import Shelf
 
 PAGE_RUNS = 100
 LIST_PATIENCE_S = 0.6
@@ -40,52 +40,52 @@ router = APIRouter()
 
 @router.get("/")
 def index(
-    shelf: TheShelf, named: str = "", start: Annotated[NonNegativeInt, Query(alias="from")] = 0
+    cache: TheCache, named: str = "", start: Annotated[NonNegativeInt, Query(alias="from")] = 0
 ) -> Response:
-    names = [name for name in shelf.names() if named.strip().casefold() in name.casefold()]
-    studies = shelf.studies()
+    names = [name for name in cache.names() if named.strip().casefold() in name.casefold()]
+    studies = cache.studies()
     names.sort(key=lambda name: name.partition(",")[0] in studies)  # or they would bury the rest
     deadline = time.monotonic() + LIST_PATIENCE_S
-    rows = [_listed(shelf, name, deadline) for name in names[start : start + PAGE_RUNS]]
+    rows = [_listed(cache, name, deadline) for name in names[start : start + PAGE_RUNS]]
     return page(
         "index.html",
-        store=shelf.store.path,
+        store=cache.store.path,
         runs=rows,
         names=names,
         named=named,
         start=start,
         per_page=PAGE_RUNS,
-        studies=[_study_listed(shelf, name, deadline) for name in studies],
+        studies=[_study_listed(cache, name, deadline) for name in studies],
     )
 
 
 @router.get("/studies/{name}")
-def study(name: str, shelf: TheShelf) -> Response:
-    subject = _study(shelf, name)
+def study(name: str, cache: TheCache) -> Response:
+    subject = _study(cache, name)
     return page("study.html", name=name, figures=subject.figures(), **subject.tables())
 
 
 @router.get("/studies/{name}/figure")
-def study_figure(name: str, of: str, shelf: TheShelf, format: str = "svg") -> Response:
-    return figure_file(_study(shelf, name), of, format, {})
+def study_figure(name: str, of: str, cache: TheCache, format: str = "svg") -> Response:
+    return figure_file(_study(cache, name), of, format, {})
 
 
 @router.get("/studies/{name}/report")
-def study_report(name: str, shelf: TheShelf) -> Response:
-    return report_file(_study(shelf, name))
+def study_report(name: str, cache: TheCache) -> Response:
+    return report_file(_study(cache, name))
 
 
 @router.get("/compare")
 def side_by_side(
-    shelf: TheShelf,
+    cache: TheCache,
     a: str = "",
     b: str = "",
     start: Annotated[NonNegativeInt | None, Query(alias="from")] = None,
 ) -> Response:
-    context = {"names": shelf.names(), "a": a, "b": b}
+    context = {"names": cache.names(), "a": a, "b": b}
     if not (a and b):
         return page("compare.html", comparison=None, **context)
-    left, right = shelf.open(a), shelf.open(b)
+    left, right = cache.open(a), cache.open(b)
     kinds = (kind for name, kind in left.projections.items() if name in right.projections)
     try:
         with blaming("One of them"):
@@ -106,12 +106,12 @@ def side_by_side(
 
 
 @router.get("/sql")
-def sql(shelf: TheShelf, q: str = "", run: str = "") -> Response:
-    names, answer = shelf.names(), None
+def sql(cache: TheCache, q: str = "", run: str = "") -> Response:
+    names, answer = cache.names(), None
     if run and run not in names:
         raise unknown("run", run, names)
     if q.strip():
-        answer = console.ask(q, str(shelf.store.path), shelf.sources(run), shelf.scenario)
+        answer = console.ask(q, str(cache.store.path), cache.sources(run), cache.scenario)
     return page(
         "sql.html",
         400 if answer and answer.problem else 200,
@@ -124,26 +124,26 @@ def sql(shelf: TheShelf, q: str = "", run: str = "") -> Response:
     )
 
 
-def _listed(shelf: Shelf, name: str, deadline: float) -> dict[str, Any]:
+def _listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:
     """What is not checked by the deadline comes when the page next asks."""
     try:
-        shot = shelf.within(name, max(deadline - time.monotonic(), 0))
+        shot = cache.within(name, max(deadline - time.monotonic(), 0))
     except (SimledgerError, OSError) as error:
         return {"run": name, "status": "damaged", "problem": str(error)}
     return shot.summary if shot else {"run": name, "status": "checking"}
 
 
-def _study_listed(shelf: Shelf, name: str, deadline: float) -> dict[str, Any]:
+def _study_listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:
     try:
-        reading = shelf.study(name)
+        reading = cache.study(name)
         study = reading.within(max(deadline - time.monotonic(), 0)) or reading.earlier
     except (SimledgerError, OSError) as error:
         return {"name": name, "status": "damaged", "problem": str(error)}
     return {"name": name, "status": study.status if study else "checking", "study": study}
 
 
-def _study(shelf: Shelf, name: str) -> StudySubject:
-    return StudySubject(shelf.study(name).future.result())
+def _study(cache: RunCache, name: str) -> StudySubject:
+    return StudySubject(cache.study(name).future.result())
 
 
 def _events_from(run: Recording, start: int) -> list[Event]:

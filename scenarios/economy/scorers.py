@@ -109,7 +109,7 @@ async def _by_maths(episode: Episode, reference: str, answer: str, *, is_marked:
     given = as_latex(answer) if is_marked else answer
     try:
         verdict = await episode.run.effect(
-            equivalent, reference, given, is_marked, causes=episode.turns[-1:]
+            equivalent, reference, given, is_marked, causes=episode.turns[-1:], rerun=False
         )
     except EffectFailed as failure:
         return Score(None, answer, "maths", [failure.seq])

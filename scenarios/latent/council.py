@@ -40,7 +40,10 @@ async def hear_advisers(
     seen, stamina = list(world.causes.values()), world.stamina(config.mood_drives_stamina)
     picture: Result[str] | None = None
     if config.map_view == "image":
-        picture = await run.effect(draw_map, world.grid.rows, world.cell, causes=seen, share=True)
+        # Kept, since another Pillow would draw other bytes and so change every prompt.
+        picture = await run.effect(
+            draw_map, world.grid.rows, world.cell, causes=seen, share=True, rerun=False
+        )
         seen.append(picture.seq)
 
     async def hear(adviser: str) -> Record[AdviceGiven]:

@@ -110,7 +110,7 @@ def test_a_model_that_refuses_images_is_told_to_use_text(cli, serve, status, mes
 def test_one_later_rejection_is_an_abstention(cli, serve):
     def answer(request):
         late = "step 2" in str(request) and "You are the risk" in str(request)
-        return error(400, "flagged") if late else ANSWER
+        return error(400, "flagged", code="content_filter") if late else ANSWER
 
     cli(f"{SHORT} --base-url {serve(answer).url}")
     assert simledger.load("a").results["abstentions"] == 1

@@ -6,9 +6,9 @@ import pytest
 
 import simledger
 from simledger import estimate, sweep
-from simledger.engine.access import Access
-from simledger.studies.design import shipped
+from simledger.engine.gateway.options import Options
 from simledger.studies.planning import plan_study
+from simledger.studies.spec import shipped
 
 TEN = list(range(10))
 
@@ -104,7 +104,7 @@ def test_files_are_found_beside_the_study_as_windows_saves_it(toy_file):
 
 @pytest.mark.parametrize("name", shipped())
 def test_a_shipped_study_is_valid_and_names_its_paper(name):
-    manifest = plan_study(name, {}, Access()).manifest
+    manifest = plan_study(name, {}, Options()).manifest
     assert manifest.paper.model and manifest.measures and manifest.plots
     published = {measure for figures in manifest.paper.results for measure in figures.mean}
     assert published <= set(manifest.measures)

@@ -84,11 +84,15 @@ def test_a_scenario_that_is_redefined_in_a_notebook_is_not_mixed_with_the_old():
         sweep({"scenario": defined(2), "seeds": [1, 2, 3]})
 
 
-def test_two_model_functions_of_one_name_are_not_mixed(toy):
+def test_a_function_must_be_named_before_its_study_can_grow(toy):
     sweep(toy(seeds=[1], model=lambda _: "1"))
-    sweep(toy(seeds=[1, 2], model=lambda _: "1"))
-    with pytest.raises(BadInput, match="model function has changed"):
+    with pytest.raises(BadInput, match=r"Model\(function, name="):
         sweep(toy(model=lambda _: "2"))
+    asked = []
+    named = simledger.Model(lambda request: asked.append(request) or "1", name="ones")
+    sweep(toy(seeds=[1], model=named), name="named")
+    assert sweep(toy(seeds=[1, 2], model=named), name="named").status == "finished"
+    assert len(asked) == 4
 
 
 def test_a_failed_cell_and_a_dying_worker_stop_no_other_cell(study_file, cli):

@@ -8,8 +8,8 @@ from fastapi.testclient import TestClient
 
 import simledger
 from simledger.viewer import run_pages, search, store_pages
+from simledger.viewer.run_cache import RunCache
 from simledger.viewer.server import site_of
-from simledger.viewer.shelf import Shelf
 
 
 @dataclass
@@ -73,7 +73,7 @@ def patient(monkeypatch):
 @pytest.fixture
 def site_over():
     """The viewer in this process, with no socket."""
-    return lambda **options: TestClient(site_of(Shelf(**options)), base_url="http://127.0.0.1")
+    return lambda **options: TestClient(site_of(RunCache(**options)), base_url="http://127.0.0.1")
 
 
 @pytest.fixture

@@ -151,6 +151,7 @@ def test_two_runs_stand_side_by_side_from_where_they_part(run, workshop_file, vi
 
 def test_a_growing_log_is_followed(run, site, visit):
     lines = run.path.read_bytes().splitlines(keepends=True)
+    (run.folder / "run.json").unlink()  # it notes that the run had ended
     with run.writing():
         run.path.write_bytes(b"".join(lines[:9]) + lines[9][:20])
         page = visit("/runs/a/events")
@@ -197,6 +198,7 @@ def test_a_study_shows_its_progress_table_and_figures(workshop_file, site, visit
     assert "42" in page.words and study.head in page.words
     assert b"wage=20" in site.get(page.all("img")[0]["src"]).content
     cut = study.run(study.cells[0].run).path
+    cut.with_name("run.json").unlink()
     cut.write_bytes(b"".join(cut.read_bytes().splitlines(keepends=True)[:-1]))
     assert "s stopped workshop rules 3 of 4" in visit("/").words
 

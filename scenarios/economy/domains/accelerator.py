@@ -142,7 +142,13 @@ async def _evaluate(
 ) -> Record[MappingEvaluated]:
     run, meta, plain = episode.run, episode.task.meta, mapping.model_dump()
     cost = await run.effect(
-        energy_and_cycles, meta["sizes"], meta["stride"], plain, causes=causes, share=True
+        energy_and_cycles,
+        meta["sizes"],
+        meta["stride"],
+        plain,
+        causes=causes,
+        share=True,
+        rerun=False,
     )
     tried = MappingEvaluated(agent and episode.id, episode.task.id, json.dumps(plain), *cost.value)
     return run.emit(tried, actor=agent, causes=[cost, *causes])

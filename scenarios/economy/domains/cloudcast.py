@@ -143,7 +143,13 @@ def _task(prices: network.Prices, broadcasts: Sequence[network.Broadcast]) -> Ta
 async def _build(episode: Episode) -> Action:
     (program, seq), meta = episode.run.view(Routing).latest, episode.task.meta
     ran = await episode.run.effect(
-        run_program, program, meta["prices"], meta["broadcasts"][:1], causes=[seq], share=True
+        run_program,
+        program,
+        meta["prices"],
+        meta["broadcasts"][:1],
+        causes=[seq],
+        share=True,
+        rerun=False,
     )
     error = ran.value.error
     return Action("It runs." if error is None else f"It fails: {error}", [ran.seq, seq])
@@ -155,7 +161,13 @@ async def _evaluate(episode: Episode, agent: str | None) -> Action:
     if routing.draft is None:
         return Action(f"The program is unchanged, at ${routing.costs[-1]:.2f}.", [seq])
     ran = await run.effect(
-        run_program, program, meta["prices"], meta["broadcasts"], causes=[seq], share=True
+        run_program,
+        program,
+        meta["prices"],
+        meta["broadcasts"],
+        causes=[seq],
+        share=True,
+        rerun=False,
     )
     outcome = ProgramEvaluated(episode.id, ran.value.total, ran.value.error, meta["optimum"])
     causes = [run.emit(outcome, actor=agent, causes=[ran, seq]).seq]

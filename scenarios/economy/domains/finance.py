@@ -84,7 +84,7 @@ class Finance(Domain):
         if tool == "search":
             paragraphs = episode.task.meta.get("paragraphs", [])
             found = await episode.run.effect(
-                search, paragraphs, request, actor=agent.id, causes=causes
+                search, paragraphs, request, actor=agent.id, causes=causes, rerun=True
             )
             result, causes = "\n".join(found.value) or "Nothing was found.", [*causes, found.seq]
         elif tool == "table":

@@ -1,0 +1,124 @@
+"""One cell's task: what a worker is told, what it does, and what it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+
+import msgspec
+
+from simledger.definition import Scenario
+from simledger.engine.gateway.keys import Secrets
+from simledger.engine.gateway.models import Model
+from simledger.engine.gateway.options import Meter, Options
+from simledger.engine.gateway.routing import Router
+from simledger.events.core import InputRead, RunStarted
+from simledger.events.errors import (
+    BadInput,
+    Diverged,
+    OverBudget,
+    ScenarioFailed,
+    SimledgerError,
+    UndeclaredEffect,
+)
+from simledger.registry import find
+from simledger.replay import runner
+from simledger.replay.metadata import Metadata, Source
+from simledger.replay.planning import job_of
+from simledger.replay.store import Store
+
+if TYPE_CHECKING:
+    from simledger.engine.gateway.limiter import Limits
+
+Report = Callable[[Meter], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a cell's log depends on. Input files travel in it as text."""
+
+    scenario: str | Scenario
+    source: Source | None
+    started: RunStarted
+    files: tuple[InputRead, ...]
+    models: dict[str, Model]  # by role, with the embedder
+
+    def with_seed(self, seed: int) -> Self:
+        return replace(self, started=msgspec.structs.replace(self.started, seed=seed))
+
+    @property
+    def served(self) -> list[str]:
+        return [model.name for model in self.models.values() if model.is_served]
+
+    @property
+    def can_travel(self) -> bool:
+        """Whether it is all names. A notebook's functions and classes exist only in its process."""
+        return isinstance(self.scenario, str) and not any(m.function for m in self.models.values())
+
+
+@dataclass(frozen=True)
+class CellTask:
+    """With `check_only`, the cell has finished, and must still come out as it did."""
+
+    setup: Setup
+    store: Path
+    run: str
+    options: Options
+    check_only: bool = False
+
+
+class Outcome(NamedTuple):
+    """`lost`: the worker died. `refused`: its log failed a check. `unsent`: no worker took it."""
+
+    kind: Literal[
+        "finished", "failed", "over budget", "stopped", "changed", "lost", "refused", "unsent"
+    ]
+    problem: str | None = None
+
+
+def perform(task: CellTask, limits: "Limits", report: Report) -> Outcome:
+    """Start the cell's run, or resume it. Whatever goes wrong is this one cell's outcome."""
+    try:
+        _advance(task, replace(task.options, progress=report), limits)
+    except ScenarioFailed as error:
+        return Outcome("failed", f"{_one_line(error)} See error.txt beside its log.")
+    except OverBudget as error:
+        return Outcome("over budget", _one_line(error))
+    except (Diverged, UndeclaredEffect) as error:
+        return Outcome("changed" if isinstance(error, Diverged) else "stopped", str(error))
+    except SimledgerError as error:
+        return Outcome("stopped", _one_line(error))
+    except KeyboardInterrupt:
+        return Outcome("stopped", "It was interrupted.")
+    except (Exception, SystemExit) as error:
+        return Outcome("stopped", Secrets().describe(error))
+    return Outcome("finished")
+
+
+def _advance(task: CellTask, options: Options, limits: "Limits") -> None:
+    setup, store = task.setup, Store(task.store)
+    scenario = _find(setup.scenario, setup.source)
+    code = (scenario.version, scenario.source and scenario.source.sha256)
+    if code != (setup.started.version, setup.source and setup.source.sha256):
+        raise BadInput(f"The worker has another version of {scenario.name} than the sweep.")
+    router = Router(setup.models, options)
+    if task.check_only:
+        run = store.open(task.run)
+        runner.replay(run, job_of(scenario, run), router=router)
+    elif task.run in store:
+        work = partial(job_of, scenario)
+        runner.resume(store.open(task.run), work, setup.source, setup.models, options, limits)
+    else:
+        job, metadata = scenario.job(setup.started, setup.files), Metadata(source=setup.source)
+        runner.record(store, task.run, job, router, metadata, limits)
+
+
+@cache
+def _find(scenario: str | Scenario, source: Source | None) -> Scenario:
+    """A file is run once in each worker. `source` keys the cache."""
+    return find(scenario)
+
+
+def _one_line(error: SimledgerError) -> str:
+    return " ".join((error.reason or str(error)).split())[:1000].rstrip(".") + "."

@@ -1,0 +1,115 @@
+"""Fitting a request to what its server accepts. The log keeps the request as it was asked.
+
+Every request starts from its provider's known adaptations, and gains more only when the server
+objects to it. So what is sent never depends on which other call came first.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Set
+from copy import deepcopy
+from typing import Any
+
+from simledger.engine.gateway.failures import ProviderError
+from simledger.engine.gateway.requests import OUTPUT_CAPS, Request, flat_params
+
+SCHEMA_IN_PROMPT = "schema in prompt"
+NO_BUDGET_CAP = "no budget cap"
+
+_DROPPABLE = ("seed", "temperature")
+_UNSUPPORTED = re.compile(
+    r"unsupported|not support|not allowed|not permitted|unrecogni[sz]ed|unknown|unexpected|extra"
+    r"|only the default|only 1\b|must be (exactly |set to )?1\b|only be set to 1\b"
+    r"|unavailable|deprecated"
+)
+_ABOUT_THE_CAP = re.compile(
+    r"max_?(new_|output_?|completion_)?tokens|context.(length|window|size|limit)"
+    r"|maximum model length|request too large"
+)
+
+
+def body_of(
+    request: Request, model: str, adaptations: Set[str], budget_cap: int | None
+) -> dict[str, Any]:
+    body = {"model": model, "messages": request.messages, "seed": request.seed}
+    body |= flat_params(request.params)
+    if budget_cap and NO_BUDGET_CAP not in adaptations:
+        body["max_tokens"] = budget_cap  # the spelling that no server ignores
+    if request.schema:
+        body |= _asking_for(request.schema, request.messages, adaptations)
+    if not adaptations:
+        return body
+    for name in _DROPPABLE:
+        if f"no {name}" in adaptations:
+            body.pop(name, None)
+    if "random_seed" in adaptations and "seed" in body:
+        body.setdefault("random_seed", body.pop("seed"))
+    for old, new in OUTPUT_CAPS, OUTPUT_CAPS[::-1]:
+        if f"no {old}" in adaptations and old in body:
+            body[new] = body.pop(old)
+    return body
+
+
+def adaptation_for(error: ProviderError, body: dict[str, Any]) -> str | None:
+    """What to give up so that the server may take `body`, if it objects only to a spelling."""
+    if error.status not in (400, 415, 422):
+        return None
+    form = body.get("response_format", {}).get("type")
+    if form and re.search(r"response.format|response_?schema|json_schema|json_object", error.words):
+        return f"no {form}"
+    name = unsupported_in(error, [name for name in (*_DROPPABLE, *OUTPUT_CAPS) if name in body])
+    return name and f"no {name}"
+
+
+def refuses_cap(error: ProviderError) -> bool:
+    return error.status in (400, 413, 422, 429) and bool(_ABOUT_THE_CAP.search(error.words))
+
+
+def unsupported_in(error: ProviderError, params: Iterable[str]) -> str | None:
+    """The parameter that the server says it does not know. One out of range is another matter."""
+    named = (name for name in params if re.search(rf"\b{re.escape(name)}\b", error.words))
+    return next(named, None) if _UNSUPPORTED.search(error.words) else None
+
+
+def _asking_for(
+    schema: dict[str, Any], messages: list[dict[str, Any]], adaptations: Set[str]
+) -> dict[str, Any]:
+    asking: dict[str, Any] = {}
+    if "no json_schema" not in adaptations:
+        strict = schema.get("type") == "object" and _has_strict_form(schema)
+        sent = _close(deepcopy(schema)) if strict else schema
+        described = {"name": "reply", "schema": sent, "strict": strict}
+        asking["response_format"] = {"type": "json_schema", "json_schema": described}
+    elif "no json_object" not in adaptations and schema.get("type") == "object":
+        asking["response_format"] = {"type": "json_object"}
+    if adaptations & {"no json_schema", SCHEMA_IN_PROMPT}:
+        wish = f"\n\nReply with JSON alone, fitting this schema: {json.dumps(schema)}"
+        *earlier, last = messages
+        content = last.get("content") or ""
+        content = (
+            [*content, {"type": "text", "text": wish}] if type(content) is list else content + wish
+        )
+        asking["messages"] = [*earlier, last | {"content": content}]
+    return asking
+
+
+def _parts_of(node: dict[str, Any]) -> list[dict[str, Any]]:
+    named = (*node.get("properties", {}).values(), *node.get("$defs", {}).values())
+    return [*named, *node.get("anyOf", ()), *([node["items"]] if "items" in node else ())]
+
+
+def _has_strict_form(node: dict[str, Any]) -> bool:
+    """OpenAI's strict mode takes no untyped value, no tuple and no dict with free keys."""
+    has_free_keys = node.get("type") == "object" and "properties" not in node
+    if not node or has_free_keys or "prefixItems" in node:
+        return False
+    return all(map(_has_strict_form, _parts_of(node)))
+
+
+def _close(node: dict[str, Any]) -> dict[str, Any]:
+    """Make every object refuse other fields and require all of its own, in place."""
+    if "properties" in node:
+        node |= {"required": list(node["properties"]), "additionalProperties": False}
+    for part in _parts_of(node):
+        _close(part)
+    return node

@@ -1,0 +1,138 @@
+"""Calling the user's own code: a model function, an embedder or an effect."""
+
+import re
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from copy import deepcopy
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from simledger.engine.gateway.failures import outcome_of, unfinished
+from simledger.engine.gateway.keys import Secrets
+from simledger.engine.gateway.models import Model
+from simledger.engine.gateway.requests import (
+    OUTPUT_CAPS,
+    EffectRequest,
+    EffectResponse,
+    EmbeddingResponse,
+    ModelRequest,
+    Request,
+    Response,
+    flat_params,
+    output_cap,
+)
+from simledger.engine.gateway.wire import tool_calls_of
+from simledger.events.encoding import clean_text, encode, plain
+from simledger.events.errors import Stopped
+
+
+def with_params(request: Request, model: Model) -> Request:
+    """The request with its own copy of the parameters. The call's outrank the model's."""
+    if not request.params and not model.params:
+        return replace(request, params={})
+    defaults = flat_params(model.params)
+    if output_cap(request.params):
+        defaults = {name: value for name, value in defaults.items() if name not in OUTPUT_CAPS}
+    return replace(request, params=deepcopy(defaults | request.params))
+
+
+def response_from(
+    returned: Any, request: ModelRequest, model: Model, secrets: Secrets
+) -> Response | EmbeddingResponse:
+    """What a model function returned, checked and redacted."""
+    if not isinstance(request, Request):
+        return EmbeddingResponse.of(model.name, returned)
+    if isinstance(returned, str):
+        return Response(secrets.redact(clean_text(returned)), model=model.name, role=request.role)
+    if not isinstance(returned, Response):
+        kind = type(returned).__name__
+        raise TypeError(f"it must return the reply's text or a Response, not a {kind}")
+    fields = plain(returned) | {
+        "text": returned.text or "",
+        "tool_calls": returned.tool_calls or (),
+    }
+    response = msgspec.json.decode(secrets.redact(encode(plain(fields)).decode()), type=Response)
+    if (outcome := outcome_of(response.finish_reason)) is None:
+        raise unfinished(response.finish_reason, model.name, None)
+    calls = tool_calls_of(response.tool_calls, request)
+    return replace(response, tool_calls=calls, outcome=outcome, model=model.name, role=request.role)
+
+
+async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
+    """The function's result or its error. Even `sys.exit` must not end the gateway's event loop."""
+    import asyncio
+
+    try:
+        if iscoroutinefunction(function):
+            result, error = function(*arguments), None
+        else:
+            result, error = await asyncio.wrap_future(_on_a_thread(function, arguments))
+        return (await result if isawaitable(result) else result), error
+    except asyncio.CancelledError as cancelled:
+        task = asyncio.current_task()
+        if task and task.cancelling():  # by the gateway, not by the function
+            raise
+        return None, cancelled
+    except BaseException as raised:
+        return None, raised
+
+
+async def run_effect(effect: EffectRequest, secrets: Secrets) -> EffectResponse:
+    result, error = await call(effect.function, *effect.arguments)
+    if error is None:
+        try:
+            text = secrets.redact(encode(plain(_redacted_bytes(result, secrets))).decode())
+            return EffectResponse(msgspec.json.decode(text))
+        except Exception as unloggable:
+            error = unloggable
+    if isinstance(error, ImportError) and not _is_about_arguments(error, effect):
+        raise Stopped(  # a fact about this machine, which must not be logged as a result
+            f"{effect.name} cannot run: {secrets.describe(error)}. Install it, or catch the "
+            "error inside the effect if it is a result."
+        )
+    return EffectResponse(error=secrets.describe(error))
+
+
+def _redacted_bytes(value: Any, secrets: Secrets) -> Any:
+    """Bytes are logged in base64, where a key could no longer be found."""
+    if isinstance(value, bytes | bytearray):
+        return secrets.redact_bytes(bytes(value))
+    if isinstance(value, dict):
+        return {key: _redacted_bytes(item, secrets) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted_bytes(item, secrets) for item in value]
+    return value
+
+
+def _is_about_arguments(error: ImportError, effect: EffectRequest) -> bool:
+    """Whether the failed import is in code that the effect was given to run, such as a model's."""
+    package = re.escape((error.name or "").partition(".")[0])
+    statement = re.compile(rf"(import|from)\s[\w\s.,]*?\b{package}\b")
+    if package and statement.search(repr(effect.arguments).replace("\\n", "\n")):
+        return True
+    frames = traceback.extract_tb(error.__traceback__)
+    files = [frame.filename for frame in frames if not frame.filename.startswith("<frozen")]
+    own = getattr(getattr(effect.function, "__code__", None), "co_filename", None)
+    return files[-1].startswith("<") and files[-1] != own
+
+
+def _on_a_thread(
+    function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Future[tuple[Any, BaseException | None]]:
+    """A pool's threads are joined at exit, so a slow tool there would outlast Ctrl-C."""
+    future: Future[tuple[Any, BaseException | None]] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result((function(*arguments), None))
+        except BaseException as error:
+            future.set_result((None, error))
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

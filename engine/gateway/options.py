@@ -1,0 +1,114 @@
+"""How a run reaches its models and what it may spend. None of this enters the log."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import msgspec
+
+from simledger.engine.gateway.models import Model
+from simledger.events.errors import BadInput
+
+MAX_CONCURRENCY = 1000  # the size of the openai SDK's connection pool
+
+
+@dataclass
+class Meter:
+    """Running totals for a run, from its start."""
+
+    calls: int = 0  # chat replies handed to the scenario
+    reused: int = 0  # those of them that a fork took from its parent
+    tokens: int = 0
+    usd: float = 0.0
+    unpriced: int = 0  # paid calls that have no known price
+    lost: int = 0  # calls that were in flight when the run stopped, and so were asked again
+    # Where the replies, embeddings and effects' results came from.
+    kept: int = 0  # a fork's parent
+    ran_again: int = 0  # rules, a plain function, a local embedder or a rerun=True effect
+    bought: int = 0  # a server, a Model of a function or any other effect
+    elapsed_s: float = 0.0
+    waited_s: float = 0.0  # of that, what arrival order would have saved
+
+    def add_cost(self, usd: float | None) -> None:
+        self.usd += usd or 0.0
+        self.unpriced += usd is None
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unpriced"
+    return (
+        f"${usd:.2f}" if usd == 0 or usd >= 1 else f"${usd:.4f}" if usd >= 1e-3 else f"${usd:.6f}"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of every function that may ask a model."""
+
+    base_url: str | None = None
+    api_key_env: str | None = None
+    models: str | os.PathLike[str] | Mapping[str, Model] | None = None  # a file, or its entries
+    switch_endpoint: bool = False
+    concurrency: int = 8  # for each endpoint
+    max_calls: int | None = None
+    budget: float | None = None  # US dollars
+    prices: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # a million in, out
+    timeout_s: float = 600.0
+    retries: int = 10
+    allow_unusable: bool = False
+    reject: Sequence[str] = ()  # calls whose unrecognised failure is to be logged as `rejected`
+    effects: Literal["rerun", "keep"] | None = None  # for effects that do not say
+    progress: Callable[[Meter], None] | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.concurrency <= MAX_CONCURRENCY:
+            raise BadInput(f"concurrency is {self.concurrency}. Give 1 to {MAX_CONCURRENCY}.")
+        amounts = {"max-calls": self.max_calls, "budget": self.budget, "retries": self.retries}
+        for model, (usd_in, usd_out) in self.prices.items():
+            amounts |= {f"The input price of {model}": usd_in}
+            amounts |= {f"The output price of {model}": usd_out}
+        for name, amount in amounts.items():
+            if amount is not None and not 0 <= amount < math.inf:
+                raise BadInput(f"{name} is {amount}. Give a number from 0 up.")
+        if not self.timeout_s > 0:
+            raise BadInput(f"timeout is {self.timeout_s}. Give a number of seconds above 0.")
+        if self.effects not in (None, "rerun", "keep"):
+            raise BadInput(f"--effects takes rerun or keep, not {self.effects!r}.")
+        if isinstance(self.reject, str):
+            object.__setattr__(self, "reject", [self.reject])
+
+
+class Remembered(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run or a study keeps of its options, for the next time that it goes on.
+
+    A stranger may have written it, so an address here is compared with the user's, never used.
+    """
+
+    max_calls: int | None = None
+    budget: float | None = None
+    prices: dict[str, tuple[float, float]] = {}
+    allow_unusable: bool = False
+    endpoint: str | None = None  # of --base-url, or OpenAI's
+    endpoints: dict[str, str] = {}  # by role, of the models that bring their own
+
+    def fill(self, options: Options) -> Options:
+        """Limits hold until new ones are given."""
+        return replace(
+            options,
+            max_calls=self.max_calls if options.max_calls is None else options.max_calls,
+            budget=self.budget if options.budget is None else options.budget,
+            prices={**self.prices, **options.prices},
+            allow_unusable=self.allow_unusable or options.allow_unusable,
+        )
+
+    def keeping(self, options: Options) -> Self:
+        return msgspec.structs.replace(
+            self,
+            max_calls=options.max_calls,
+            budget=options.budget,
+            prices=dict(options.prices),
+            allow_unusable=options.allow_unusable,
+        )

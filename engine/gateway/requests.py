@@ -1,0 +1,184 @@
+"""What a run asks of the outside world, and what comes back.
+
+A request is known by the digest of its content (`key`) and by how many equal requests came before
+it (`sample`). A response has the field names of the event that logs it, so it can be read back
+from the log as well as from the journal.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from simledger.engine.global_random import derive_seed
+from simledger.engine.random import Stream
+from simledger.events.core import EffectRan, LlmCalled, Outcome, TextEmbedded
+from simledger.events.encoding import encode, plain
+from simledger.events.log import text_of
+
+OUTPUT_CAPS = ("max_completion_tokens", "max_tokens")
+DEFAULT_ROLE = "default"
+EMBEDDER = "(embedder)"  # stands for the embedder where it is listed among the roles
+
+RequestId = tuple[str, int]
+
+_MAX_IMAGE_TOKENS = 50_000  # the most that any provider is known to bill for one is 48,169
+_TEMPLATE_TOKENS = 256  # for what a server adds to the prompt
+_NOT_PARAMS = {
+    "model": "Choose among the run's models with role=.",
+    "messages": "Pass the messages as the first argument.",
+    "stream": "A reply is logged whole.",
+    "n": "Ask again for another sample.",
+    "api_key": "A parameter is logged. Name the key's variable with --api-key-env.",
+    "extra_headers": "A parameter is logged, and a header may hold a key.",
+}
+
+
+class Response(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A model's whole reply. A model function may return one in place of a string."""
+
+    text: str = ""
+    reasoning: str | None = None
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    logprobs: list[Any] | None = None
+    finish_reason: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    served_model: str | None = None
+    send_back: dict[str, Any] = {}
+    extra: dict[str, Any] = {}
+    # The gateway fills in the rest.
+    outcome: Outcome = "ok"
+    model: str = ""
+    role: str = DEFAULT_ROLE
+
+
+class EmbeddingResponse(msgspec.Struct, frozen=True, omit_defaults=True):
+    model: str
+    packed: bytes
+    input_tokens: int | None = None
+
+    @classmethod
+    def of(
+        cls, model: str, vector: Sequence[float], input_tokens: int | None = None
+    ) -> "EmbeddingResponse":
+        values = plain(vector)
+        return cls(model, struct.pack(f"<{len(values)}f", *values), input_tokens)
+
+
+class EffectResponse(msgspec.Struct, frozen=True, omit_defaults=True):
+    value: Any = None
+    error: str | None = None
+
+
+AnyResponse = Response | EmbeddingResponse | EffectResponse
+
+RESPONSE_TYPES: dict[str, type[AnyResponse]] = {
+    LlmCalled.tag: Response,
+    TextEmbedded.tag: EmbeddingResponse,
+    EffectRan.tag: EffectResponse,
+}
+
+
+class AnyRequest(msgspec.Struct, frozen=True):
+    logged_as: ClassVar[str]
+    key: str
+    sample: int
+
+    @property
+    def id(self) -> RequestId:
+        return self.key, self.sample
+
+    @property
+    def label(self) -> str:
+        """How a message and `--reject` name it."""
+        return f"{self.key[:12]}-{self.sample}"
+
+
+class Request(AnyRequest, frozen=True):
+    """A chat call, as a model function receives it."""
+
+    logged_as = LlmCalled.tag
+    messages: list[dict[str, Any]]
+    role: str
+    schema: dict[str, Any] | None
+    params: dict[str, Any]
+    run_seed: int
+    after_invalid: bool = False  # an earlier attempt at this chat did not fit the schema
+
+    @property
+    def prompt(self) -> str:
+        """The text of all the messages, with a blank line between them."""
+        return "\n\n".join(map(text_of, self.messages))
+
+    @property
+    def seed(self) -> int:
+        """Differs by run, request and sample. It fits the 31 bits that every server takes."""
+        return derive_seed(self.run_seed, f"{self.key}/{self.sample}") % 2**31
+
+    @property
+    def most_tokens(self) -> int:
+        """A token is never shorter than a byte. The schema may be sent in the prompt as well."""
+        sent = encode((self.messages, self.params, self.schema, self.schema))
+        return len(sent) + _TEMPLATE_TOKENS + sent.count(b'"image_url":') * _MAX_IMAGE_TOKENS
+
+    def random(self) -> Stream:
+        """A new stream from this call's seed, for a model function that draws."""
+        return Stream(self.seed)
+
+
+class EmbeddingRequest(AnyRequest, frozen=True):
+    logged_as = TextEmbedded.tag
+    role: ClassVar[str] = EMBEDDER
+    text: str
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.text.encode()) + 2
+
+
+class EffectRequest(AnyRequest, frozen=True):
+    logged_as = EffectRan.tag
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    rerun: bool | None
+
+
+ModelRequest = Request | EmbeddingRequest
+
+
+class Call(msgspec.Struct):
+    """A request on its way through the gateway."""
+
+    request: AnyRequest
+    response: AnyResponse | None = None
+    error: BaseException | None = None
+    latency_s: float = 0.0
+    is_dispatched: bool = False
+    on_done: Callable[["Call"], None] | None = None  # called on the dispatcher's thread
+
+
+def checked_params(params: dict[str, Any]) -> dict[str, Any]:
+    """A copy to log. A parameter that is None counts as not given."""
+    given: dict[str, Any] = plain({k: v for k, v in params.items() if v is not None})
+    for name, value in flat_params(given).items():
+        if name in _NOT_PARAMS:
+            raise TypeError(f"A call takes no {name}=. {_NOT_PARAMS[name]}")
+        if name in OUTPUT_CAPS and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} is {value!r}. Give a whole number from 1, or leave it out.")
+    return given
+
+
+def flat_params(params: dict[str, Any]) -> dict[str, Any]:
+    """The parameters as they go into a request's body, with `extra_body` spread among them."""
+    flat = dict(params)
+    extra = flat.pop("extra_body", None) or {}
+    return flat | extra
+
+
+def output_cap(params: dict[str, Any]) -> int | None:
+    flat = flat_params(params)
+    return max(int(flat.get(name) or 0) for name in OUTPUT_CAPS) or None

@@ -1,0 +1,190 @@
+"""Makes unseeded randomness repeatable: `random`, numpy, `Random()`, `default_rng()` and `uuid4`.
+
+`install` wraps those functions, once. A wrapper draws from the current context's `Streams`, and
+acts as before where there are none. `secrets` and `os.urandom` are left alone.
+
+A recorded program loads this file by itself, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import random
+import sys
+import sysconfig
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import cache, cached_property
+from hashlib import sha256
+from types import FrameType, ModuleType
+from typing import Any
+
+current: ContextVar[Streams | None] = ContextVar("streams", default=None)
+
+_wrappers: dict[int, _Wrapper] = {}  # by the id of what each wraps
+_installing = threading.Lock()
+
+
+def derive_seed(seed: int, name: str) -> int:
+    return int.from_bytes(sha256(f"{seed}/{name}".encode(errors="replace")).digest()[:16], "big")
+
+
+class Streams:
+    """Stand-ins for the global generators. As a context manager, it makes itself current."""
+
+    def __init__(self, seed: Callable[[], int]) -> None:
+        self._seed = seed  # most uses never draw, so it is worked out only on demand
+
+    def __enter__(self) -> None:
+        self._token = current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        current.reset(self._token)
+
+    def restart(self, seed: int) -> None:
+        for generator in ("python", "numpy"):
+            vars(self).pop(generator, None)
+        self._seed = lambda: seed
+
+    @cached_property
+    def python(self) -> random.Random:
+        return random.Random(derive_seed(self._seed(), "(random)"))
+
+    @cached_property
+    def numpy(self) -> Any:
+        state = sys.modules["numpy.random"].RandomState
+        return state(derive_seed(self._seed(), "(numpy)") % 2**32)
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter()
+
+    def entropy(self, frame: FrameType | None) -> int:
+        """128 new bits. They go by the function that draws, so one draw never shifts another's."""
+        while frame and frame.f_globals.get("__name__") in ("random", __name__):
+            frame = frame.f_back
+        place = frame.f_code.co_name if frame else ""
+        self._counts[place] += 1
+        return derive_seed(self._seed(), f"(entropy)/{place}/{self._counts[place]}")
+
+
+class _Wrapper:
+    """Not a function, so that it stays unbound when it is a class's attribute, as before."""
+
+    def __init__(self, original: Any, seeded: Callable[..., Any]) -> None:
+        self.__wrapped__, self._seeded = original, seeded
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if (streams := current.get()) is None:
+            return self.__wrapped__(*arguments, **keywords)
+        return self._seeded(streams, *arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> Any:
+        return _itself, (self.__wrapped__,)
+
+
+def install(namespaces: Iterable[dict[str, Any]] = ()) -> None:
+    """Also mend names like `from random import choice`, in the user's modules and `namespaces`."""
+    with _installing:
+        if not _wrappers:
+            _wrap_standard_library()
+            when_imported("numpy.random", _wrap_numpy)
+    own = [module for name, module in list(sys.modules.items()) if not is_library(name)]
+    for namespace in (*namespaces, *(getattr(module, "__dict__", {}) for module in own)):
+        for name, value in list(namespace.items()):
+            if wrapper := _wrappers.get(id(value)):
+                namespace[name] = wrapper
+
+
+def when_imported(name: str, act: Callable[[ModuleType], None]) -> None:
+    """Call `act` on a module: now if it is loaded, and else right after it loads."""
+    if name in sys.modules:
+        act(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, act))
+
+
+@cache
+def is_library(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    if package == "simledger" or package in getattr(sys, "stdlib_module_names", ()):
+        return True
+    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
+    return str(file).startswith(_library_folders())
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+
+
+class _AfterImport:
+    def __init__(self, name: str, act: Callable[[ModuleType], None]) -> None:
+        self._name, self._act = name, act
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_act(module: ModuleType) -> None:
+                load(module)
+                self._act(module)
+
+            spec.loader.exec_module = load_and_act
+        return spec
+
+
+def _wrap(owner: Any, name: str, seeded: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, _wrappers.setdefault(id(original), _Wrapper(original, seeded)))
+
+
+def _wrap_methods(module: Any, generator: object, stand_in: str, **aliases: str) -> None:
+    def seeded(name: str) -> Callable[..., Any]:
+        return lambda streams, *a, **k: getattr(getattr(streams, stand_in), name)(*a, **k)
+
+    for name in module.__all__:
+        if getattr(getattr(module, name), "__self__", None) is generator:
+            _wrap(module, name, seeded(name))
+    for name, method in aliases.items():
+        _wrap(module, name, seeded(method))
+
+
+def _wrap_standard_library() -> None:
+    import uuid
+
+    _wrap_methods(random, vars(random)["_inst"], "python")
+    _wrap(uuid, "uuid4", lambda s: uuid.UUID(int=s.entropy(sys._getframe()), version=4))
+    seed = random.Random.seed
+
+    def seed_from_streams(self: random.Random, a: Any = None, version: int = 2) -> None:
+        streams, frame = current.get(), sys._getframe()
+        if a is None and streams and not _is_called_by(frame, "tempfile"):
+            a = streams.entropy(frame)
+        seed(self, a, version)
+
+    random.Random.seed = seed_from_streams  # type: ignore[method-assign]
+
+
+def _wrap_numpy(module: Any) -> None:
+    aliases = {"seed": "seed", "ranf": "random_sample", "sample": "random_sample"}
+    _wrap_methods(module, module.mtrand._rand, "numpy", **aliases)
+    # Every numpy generator that is made without a seed gets one from this function.
+    _wrap(module.bit_generator, "randbits", lambda s, bits: s.entropy(sys._getframe()) % 2**bits)
+
+
+def _is_called_by(frame: FrameType, module: str) -> bool:
+    caller = frame.f_back and frame.f_back.f_back
+    return bool(caller and caller.f_globals.get("__name__") == module)
+
+
+def _itself(value: Any) -> Any:
+    return value

@@ -1,1 +1,0 @@
-"""What answers a request: a function, a server or a local embedder."""

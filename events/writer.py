@@ -1,0 +1,173 @@
+"""The log writer numbers and chains a run's events.
+
+While recorded lines remain, each new line must equal the next of them. That comparison is all
+there is to a replay, and a resume is a replay that goes on to append.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn, TypeVar
+
+from simledger.events.chain import Unhashed, make_line, whole_lines
+from simledger.events.core import CORE_TYPES, SchemaDeclared
+from simledger.events.encoding import Codec, codec_of
+from simledger.events.errors import Stopped
+from simledger.events.event import Causes, Event, Record
+from simledger.events.index import Index
+from simledger.events.log import Log, decoder_of
+from simledger.events.shapes import shape_of
+
+E = TypeVar("E", bound=Event)
+
+
+class Halted(BaseException):
+    """Unwinds a stopped run. It is no `Exception`, so a scenario cannot take it for its own."""
+
+
+@dataclass
+class Mismatch(Exception):
+    """`recorded` is None past the end. `made` is a line, or words for what the code does."""
+
+    recorded: bytes | None
+    made: bytes | str
+    error: Exception | None = None  # the scenario's, if failing is how it left the recording
+    advice: str = ""  # in place of the usual, which is for a scenario
+
+
+class LogWriter:
+    def __init__(
+        self,
+        path: Path,
+        length: int | None = None,
+        *,
+        open_end: Callable[[], BinaryIO] | None = None,
+        echo: Callable[[bytes], object] | None = None,
+        secrets: Sequence[bytes] = (),
+    ) -> None:
+        """Compares with the first `length` lines at `path`, then appends to `open_end()`.
+
+        `echo` sees each line that is compared. No line with one of `secrets` is appended.
+        """
+        self.length = 0
+        self.index = Index()
+        self.halted_by: BaseException | None = None  # once set, nothing more is written
+        self.upcoming: bytes | None = None  # the recorded line that the next event must equal
+        self._path = path
+        self._recorded = islice(whole_lines(path), length)
+        self._open_end = open_end
+        self._end: BinaryIO | None = None
+        self._echo = echo
+        self._secrets = secrets
+        self._hash = b""
+        self._codecs: dict[type[Event], Codec[Any]] = {}
+        self._shapes: dict[str, dict[str, Any]] = {}
+        self._subscribers: dict[str, list[tuple[Callable[..., Any], Callable[..., None]]]] = {}
+        self._advance()
+
+    def emit(self, event: E, actor: str | None, causes: tuple[int, ...]) -> Record[E]:
+        """Log a scenario's event, and return it as a later reader will see it."""
+        codec = self._codecs.get(type(event)) or self.declare(type(event))
+        data, copy = codec.round_trip(event)
+        seq, digest = self.append(copy.tag, data, actor, causes), self._hash.decode()
+        return Record(seq, copy.tag, actor, causes, copy, digest)
+
+    def write(self, event: Event, actor: str | None = None, causes: tuple[int, ...] = ()) -> int:
+        """Log one of the engine's own events, whose values are plain already. Gives its seq."""
+        return self.append(event.tag, event, actor, causes)
+
+    def append(self, tag: str, data: object, actor: str | None, causes: tuple[int, ...]) -> int:
+        if self.halted_by:
+            raise Halted
+        seq = self.length
+        line, digest = make_line(self._hash, Unhashed(seq, tag, actor, causes, data))
+        try:
+            if self._end:
+                if self._secrets:
+                    self.refuse_secrets(line, f"The next event, a {tag},")
+                self._end.write(line)
+            else:
+                self._compare(line)
+        except (Mismatch, OSError) as error:
+            self.halt(error)
+        self.index.add(seq, tag, len(line))
+        self.length, self._hash = seq + 1, digest
+        for decode, receive in self._subscribers.get(tag, ()):
+            receive(decode(line))  # decoded from the line, exactly as a later reader will
+        return seq
+
+    def declare(self, kind: type[E]) -> Codec[E]:
+        """Log the shape of an event type, unless that is done."""
+        if codec := self._codecs.get(kind):
+            return codec
+        if not issubclass(kind, Event) or not hasattr(kind, "tag"):
+            raise TypeError(f'Define it as `class {kind.__name__}(Event, tag="thing.done")`.')
+        self.declare_shape(kind.tag, shape_of(kind))
+        return self._codecs.setdefault(kind, codec_of(kind))
+
+    def declare_shape(self, tag: str, shape: dict[str, Any]) -> None:
+        if tag in CORE_TYPES:
+            raise TypeError(f"Only the engine logs {tag}. Give your event another tag.")
+        if tag not in self._shapes:
+            self._shapes[tag] = shape
+            self.write(SchemaDeclared("event", tag, shape))
+        elif shape != self._shapes[tag]:
+            raise TypeError(f"This run already logs {tag} with other fields. Use one class.")
+
+    def seqs_of(self, causes: Causes) -> tuple[int, ...]:
+        if not causes:
+            return ()
+        try:
+            seqs = sorted({each if isinstance(each, int) else each.seq for each in causes})
+        except (TypeError, AttributeError):
+            raise TypeError(
+                "`causes` takes a list of records or replies: causes=[reply]."
+            ) from None
+        if seqs and not 0 <= seqs[0] <= seqs[-1] < self.length:
+            raise ValueError("`causes` takes records and replies of this run, or their seqs.")
+        return tuple(seqs)
+
+    def subscribe(self, kind: type[Event], receive: Callable[[Record[Any]], None]) -> None:
+        """Pass every later event of this type to `receive`."""
+        self._subscribers.setdefault(kind.tag, []).append((decoder_of(kind).decode, receive))
+
+    def refuse_secrets(self, content: bytes, what: str) -> None:
+        for secret in self._secrets:
+            if secret in content:
+                self.halt(
+                    Stopped(
+                        f"{what} holds a key, so it was neither written nor sent. Keep keys out "
+                        "of prompts, arguments and events: read the key inside the effect."
+                    )
+                )
+
+    def halt(self, cause: BaseException) -> NoReturn:
+        self.halted_by = self.halted_by or cause
+        raise Halted
+
+    def flush(self) -> None:
+        if self._end:
+            self._end.flush()
+
+    def so_far(self) -> Log:
+        """A reader of the events written until now."""
+        try:
+            self.flush()
+        except OSError as error:
+            self.halt(error)
+        log = Log(self._path, self._path.parent.name)
+        log.index = self.index
+        return log
+
+    def _compare(self, line: bytes) -> None:
+        if self._echo:
+            self._echo(line)
+        if line != self.upcoming:
+            raise Mismatch(self.upcoming, line)
+        self._advance()
+
+    def _advance(self) -> None:
+        self.upcoming = next(self._recorded, None)
+        if self.upcoming is None and self._open_end:
+            self._end = self._open_end()

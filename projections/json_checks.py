@@ -1,0 +1,90 @@
+"""DuckDB sorts JSON as text, so 9.5 comes above 100, and rounds it to compare it with an integer.
+
+Both give wrong rows with no error. This finds them in a query's bound plan, mends the second and
+refuses the first.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import duckdb
+
+from simledger.events.errors import BadInput
+from simledger.projections.views import quoted
+
+_BY_ORDER = re.compile(r"(arg_?)?(min|max)(_by|_null)?|median|quantile(_disc)?|greatest|least")
+_INEQUALITIES = re.compile(r"COMPARE_(GREATER|LESS|BETWEEN|NOT_BETWEEN).*")
+_ROUNDING_TYPES = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "DECIMAL")
+
+Node = dict[str, Any]
+
+
+def checked(sql: str, tables: Mapping[str, Mapping[str, str]]) -> str:
+    """The query to run in place of `sql`. `tables` gives each table's column types."""
+    nodes = list(_nodes(_plan_of(sql, tables)))
+    is_by_all = bool(re.search(r"order\s+by\s+all\b", sql, re.IGNORECASE))
+    if any(map(_is_json, (key for node in nodes for key in _sort_keys(node, is_by_all)))):
+        raise BadInput(
+            "The query sorts or compares JSON values, which would go by their text and put 9.5 "
+            "above 100. A field is JSON if it has no fixed type, or if runs give it different "
+            "types. Say which you mean, as in `score::DOUBLE` or `params ->> 'name'`, or narrow "
+            "the query with --run."
+        )
+    text = sql.encode()
+    for start, length in sorted(set(filter(None, map(_rounding_cast, nodes))), reverse=True):
+        end = start + length
+        text = b"%b(%b)::DOUBLE%b" % (text[:start], text[start:end], text[end:])
+    return text.decode()
+
+
+def _plan_of(sql: str, tables: Mapping[str, Mapping[str, str]]) -> Any:
+    """Planned over empty tables, since DuckDB cannot describe a scan of a file."""
+    with duckdb.connect(config={"enable_external_access": False, "threads": 1}) as empty:
+        for name, columns in tables.items():
+            listed = ", ".join(f"{quoted(column)} {kind}" for column, kind in columns.items())
+            empty.execute(f"CREATE TABLE {quoted(name)} ({listed})")
+        asking = "SELECT json_serialize_plan(?, skip_null := true, optimize := false)"
+        # A parameter's value is not known here. A digit keeps every position in the text.
+        for text in (sql, sql.replace("?", "0")):
+            plan = json.loads(empty.execute(asking, [text]).fetchall()[0][0])
+            if not plan["error"]:
+                break
+        return plan
+
+
+def _nodes(value: Any) -> Iterator[Node]:
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), dict):
+            yield value
+            waiting.extend(value.values())
+        elif isinstance(value, list):
+            waiting.extend(value)
+
+
+def _sort_keys(node: Node, is_by_all: bool) -> list[Node]:
+    orders, children = node.get("orders") or [], node.get("children") or []
+    if orders:  # ORDER BY ALL names every column, and only the first is surely meant
+        return [order["expression"] for order in (orders[:1] if is_by_all else orders)]
+    name = (node.get("qname", {}).get("path") or [node.get("name") or ""])[-1]
+    if "expression_class" in node and _BY_ORDER.fullmatch(str(name)):
+        is_by_another = name.startswith("arg") or name.endswith("_by")
+        return list(children[1:2] if is_by_another else children)
+    if _INEQUALITIES.fullmatch(str(node.get("type"))):
+        return list(children)
+    return [node["left"]] if _INEQUALITIES.fullmatch(str(node.get("comparison"))) else []
+
+
+def _rounding_cast(node: Node) -> tuple[int, int] | None:
+    """Where DuckDB itself casts JSON to a rounder type. The user's own cast has its own place."""
+    if node.get("type") != "OPERATOR_CAST" or node["return_type"]["id"] not in _ROUNDING_TYPES:
+        return None
+    [child] = node["children"]
+    own, childs = ((n.get("query_location"), n.get("query_location_length")) for n in (node, child))
+    return (int(own[0] or 0), own[1]) if _is_json(child) and own == childs and own[1] else None
+
+
+def _is_json(node: Node) -> bool:
+    return bool(node.get("return_type", {}).get("type_info", {}).get("alias") == "JSON")

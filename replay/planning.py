@@ -1,0 +1,82 @@
+"""From what a user gave to a scenario's `Job`. It touches no store and no server."""
+
+import inspect
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+from simledger.engine import config
+from simledger.engine.execute import Job, ScenarioCode
+from simledger.engine.gateway.models import RULES
+from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
+from simledger.engine.gateway.routing import Router
+from simledger.events.core import FORMAT, Order, RunStarted
+from simledger.events.errors import BadInput, Diverged, unknown
+from simledger.replay.recording import Recording
+
+
+def new_job(
+    code: ScenarioCode, layers: Sequence[Mapping[str, Any]], seed: Any, order: Order, router: Router
+) -> Job:
+    """Check the settings and fill in the defaults."""
+    names = {model.name for role, model in router.models.items() if role != EMBEDDER}
+    defaults = code.rules_defaults if names == {RULES} else {}
+    logged, files = config.settle(code.config_type, [defaults, *layers])
+    check_roles(code, router.models, logged)
+    started = RunStarted(FORMAT, code.name, code.version, checked_seed(seed), logged, {}, "")
+    started = router.logged_in(started, checked_order(order))
+    router.secrets().refuse_in((started, files), "A setting or an input file")
+    return code.job(started, files)
+
+
+def job_of(code: ScenarioCode, run: Recording) -> Job:
+    """The job that made a stored run."""
+    started = run.started
+    if code.name == started.scenario and code.version != started.version:
+        release = " (for a built-in scenario or its PARTS, simledger 0.1.0)" * (started.format == 1)
+        raise Diverged(
+            f"{run.name} was recorded with version {started.version} of {started.scenario}, and "
+            f"this is version {code.version}, which logs other events. Use that version{release} "
+            "to replay or resume it. verify, sql, state, why and fork work as it is."
+        )
+    return code.job(*run.opening)
+
+
+def checked_seed(seed: Any) -> int:
+    with suppress(TypeError):
+        if not isinstance(seed, bool) and -(2**63) <= (whole := operator.index(seed)) < 2**63:
+            return int(whole)
+    raise BadInput(f"The seed is {seed!r}. Give a whole number that fits in 64 bits.")
+
+
+def checked_order(order: Order) -> Order:
+    if order not in get_args(Order):
+        raise unknown("order", str(order), get_args(Order))
+    return order
+
+
+def check_roles(code: ScenarioCode, roles: Iterable[str], settings: Mapping[str, Any]) -> None:
+    """A model for a misspelt role would go unused, and the default model be paid in its place."""
+    for role in set(roles) - {DEFAULT_ROLE, EMBEDDER}:
+        if code.roles and role not in code.roles:
+            raise unknown("role", role, code.roles)
+        if not code.roles and (text := _source_text(code)) is not None:
+            stem = re.escape(role.rstrip("0123456789") or role)
+            if not re.search(rf"(?<![^\W_]){stem}(?![^\W\d_])", f"{text} {settings}"):
+                raise BadInput(
+                    f"{code.name} declares no roles, and its code never mentions {role!r}. Check "
+                    "the spelling, or list its roles with @scenario(roles=[...])."
+                )
+
+
+def _source_text(code: ScenarioCode) -> str | None:
+    """The scenario's file, or in a notebook its cells."""
+    namespace = code.function.__globals__
+    with suppress(OSError, TypeError, KeyError):
+        if isinstance(cells := namespace.get("In"), list):
+            return "\n".join(map(str, cells[:-1])) + inspect.getsource(code.function)
+        return Path(namespace["__file__"]).read_text("utf-8", "replace")
+    return None

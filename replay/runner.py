@@ -1,0 +1,351 @@
+"""The one path that starts work: a new run, a resume, a fork, a study's cell or a program.
+
+A new run is a log of its opening lines. So all of them replay what the log holds, and then append
+until the run ends or stops.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Protocol
+
+from msgspec.structs import replace
+
+from simledger.engine.calls import MostlyUnusable
+from simledger.engine.execute import halting, place_of, write_opening
+from simledger.engine.gateway.gateway import Gateway
+from simledger.engine.gateway.journal import Entry, Journal
+from simledger.engine.gateway.keys import Secrets
+from simledger.engine.gateway.models import Embedder, GivenModel, ModelFunction, models_in
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.routing import Router
+from simledger.events.core import InputRead, RunStarted
+from simledger.events.errors import (
+    BadInput,
+    Diverged,
+    ScenarioFailed,
+    SimledgerError,
+    Stopped,
+    UndeclaredEffect,
+)
+from simledger.events.writer import LogWriter, Mismatch
+from simledger.replay.differences import describe
+from simledger.replay.metadata import Metadata, Source
+from simledger.replay.recording import EVENTS, Recording
+from simledger.replay.store import Store
+
+if TYPE_CHECKING:
+    from simledger.engine.gateway.limiter import Limits
+
+ERROR = "error.txt"
+
+
+class Work(Protocol):
+    """A scenario's `Job`, or an outside program."""
+
+    @property
+    def started(self) -> RunStarted: ...
+    @property
+    def files(self) -> tuple[InputRead, ...]: ...
+    @property
+    def rules(self) -> ModelFunction | None: ...
+
+    def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None: ...
+
+
+def record(
+    store: Store,
+    name: str,
+    work: Work,
+    router: Router,
+    metadata: Metadata,
+    limits: "Limits | None" = None,
+) -> Recording:
+    metadata = router.pin(metadata, name, is_new=True)
+    router.check()
+    return start(store, name, work, router, metadata, None, limits)
+
+
+def start(
+    store: Store,
+    name: str,
+    work: Work,
+    router: Router,
+    metadata: Metadata,
+    inherited: Iterable[Entry] | None = None,
+    limits: "Limits | None" = None,
+) -> Recording:
+    """Make a new run and take it as far as it goes. `limits` is a study's, for one of its cells."""
+    is_new_store = not store.path.exists()
+    run = create(store, name, work, router, metadata, inherited)
+    with run.writing() as folder:
+        runner = _Runner(run, folder, router, work.rules, limits)
+        try:
+            return runner.advance(work, run.metadata or metadata)
+        except (BadInput, Diverged) as error:  # found only on the way, such as a missing model
+            if runner.has_paid:
+                if isinstance(error, UndeclaredEffect):
+                    raise runner.stopped(Stopped(str(error))) from None
+                raise
+            shutil.rmtree(folder, ignore_errors=True)
+            if is_new_store:
+                with suppress(OSError):
+                    store.path.rmdir()
+            raise
+
+
+def create(
+    store: Store,
+    name: str,
+    work: Work,
+    router: Router,
+    metadata: Metadata,
+    inherited: Iterable[Entry] | None,
+) -> Recording:
+    def fill(folder: Path) -> None:
+        created = datetime.now(UTC).isoformat(timespec="seconds")
+        stamped = replace(metadata, created=created, python=platform.python_version())
+        router.remembered_in(stamped).write(folder)
+        if inherited is not None:
+            Journal(folder).begin(inherited)
+        with (folder / EVENTS).open("wb") as file:
+            writer = LogWriter(folder / EVENTS, 0, open_end=lambda: file)
+            with halting(writer):
+                write_opening(writer, work.started, work.files)
+            file.flush()
+            os.fsync(file.fileno())
+
+    router.secrets().refuse_in((work.started, work.files), "A setting or an input file")
+    return store.create(name, fill)
+
+
+def resume(
+    run: Recording,
+    work: Callable[[Recording], Work],
+    source: Source | None,
+    models: Mapping[str, GivenModel | Embedder],
+    options: Options,
+    limits: "Limits | None" = None,
+) -> Recording:
+    with run.writing() as folder:
+        # A cut log that cost nothing can be made again. A paid one has lost its journal.
+        run = run.reread(may_be_cut=not Journal(folder).is_retired())
+        if run.ending:
+            return _already_ended(run, folder)
+        metadata = run.metadata or Metadata()
+        router = _same_router(run, models, options if limits else metadata.fill(options))
+        metadata = router.remembered_in(router.pin(metadata, run.name))
+        router.check()
+        job = work(run)
+        runner = _Runner(run, folder, router, job.rules, limits)
+        return runner.advance(job, replace(metadata, source=source or metadata.source))
+
+
+def _same_router(
+    run: Recording, models: Mapping[str, GivenModel | Embedder], options: Options
+) -> Router:
+    router = Router.continuing(run.started, run.metadata or Metadata(), models, options)
+    logged = {role: model.identity for role, model in models_in(run.started).items()}
+    if {role: model.identity for role, model in router.models.items()} != logged:
+        raise BadInput(
+            f"{run.name} uses {run.models}, with the embedder {run.started.embedder}, and a "
+            "resumed run keeps them and their params. To change one, use "
+            "`simledger fork --at SEQ --model NAME`."
+        )
+    return router
+
+
+def replay(
+    run: Recording, work: Work, out: Path | None = None, router: Router | None = None
+) -> None:
+    """Make every line again and compare. Nothing is asked, and nothing in the run is changed.
+
+    With a router it also checks what a resume would: rules and rerun=True effects run again.
+    """
+    secrets = router.secrets() if router else Secrets()
+    with ExitStack() as stack:
+        file = stack.enter_context(out.open("wb")) if out else None
+        echo = (lambda line: file.write(secrets.redact_bytes(line))) if file else None
+        writer, gateway = LogWriter(run.path, echo=echo), None
+        if router:
+            gateway = Gateway(router, work.rules, Journal(run.path.parent), run.spent)
+            stack.callback(gateway.close, hurry=True)
+        try:
+            work.execute(writer, gateway)
+        except Mismatch as mismatch:
+            # Equal lines are chained, so only a failure needs the chain checked.
+            last = len(run.reread(may_be_cut=True)) - 1
+            if mismatch.recorded is None:
+                raise Diverged(
+                    f"{run.name} replays up to event {last}, but its log has no ending: "
+                    "it was cut, or the run is still going or waits for `simledger resume`."
+                ) from None
+            raise _diverged(run, mismatch, secrets) from None
+    if writer.index.offsets[-1] != run.path.stat().st_size:
+        len(run.reread())  # names what follows the ending
+    run.index = writer.index
+
+
+class _Runner:
+    """The caller holds the run's lock."""
+
+    def __init__(
+        self,
+        run: Recording,
+        folder: Path,
+        router: Router,
+        rules: ModelFunction | None,
+        limits: "Limits | None",
+    ) -> None:
+        self._run, self._folder = run, folder
+        self._journal = Journal(folder)
+        self._gateway = Gateway(router, rules, self._journal, limits or run.spent)
+        self._secrets = self._gateway.secrets
+        self._metadata: Metadata | None = None  # once the code has agreed with the log
+        self._end: BinaryIO | None = None
+
+    @property
+    def has_paid(self) -> bool:
+        models = self._gateway.router.models.values()
+        has_function = any(model.is_plain_function for model in models)
+        meter = self._gateway.meter
+        if has_function and meter.calls > meter.reused:
+            return True
+        return any(
+            entry.step in ("arrived", "cut", "broke off") for entry in self._journal.entries()
+        )
+
+    def advance(self, work: Work, metadata: Metadata) -> Recording:
+        run = self._run
+
+        def open_end() -> BinaryIO:
+            self._metadata = replace(metadata, stopped=None, events=None)
+            if self._metadata != run.metadata:
+                self._metadata.write(self._folder)
+            os.truncate(run.path, run.index.offsets[-1])  # cuts a torn last line
+            self._end = run.path.open("ab", buffering=2**16)
+            return self._end
+
+        try:
+            writer = LogWriter(run.path, len(run), open_end=open_end, secrets=self._secrets.encoded)
+            error = self._write(work, writer)
+            replace(metadata, stopped=None, events=writer.length).write(self._folder)
+            if error is None:  # a failed run may hold paid replies that it never logged
+                self._journal.retire()
+        except Mismatch as mismatch:
+            raise _diverged(run, mismatch, self._secrets) from None
+        except Diverged as difference:
+            raise Diverged(self._secrets.redact_message(_changed(run, difference))) from None
+        except KeyboardInterrupt:
+            raise self.stopped(Stopped("It was interrupted.")) from None
+        except OSError as failure:
+            reason = f"It cannot be written: {failure.strerror}. Make room."
+            raise self.stopped(Stopped(reason)) from None
+        except Stopped as stop:
+            raise self.stopped(stop) from self._without_keys(stop.__cause__)
+        if error:
+            raise self._failed(error) from self._without_keys(error)
+        ended = run.reread()
+        ended.index, ended.meter = writer.index, self._gateway.meter
+        return ended
+
+    def _write(self, work: Work, writer: LogWriter) -> Exception | None:
+        hurry, keep = False, None
+        try:
+            error = work.execute(writer, self._gateway)
+            if self._end:  # the journal may go only once the log is safe
+                self._end.flush()
+                os.fsync(self._end.fileno())
+            return error
+        except KeyboardInterrupt:
+            hurry = True
+            raise
+        except MostlyUnusable as stop:
+            # So many rejections are the server's fault, not the requests'. A resume asks again.
+            if stop.first_rejection is not None:
+                keep = writer.index.offsets[max(stop.first_rejection, len(self._run))]
+            raise
+        finally:
+            with suppress(OSError):
+                if self._end:
+                    self._end.close()
+                if keep is not None:
+                    os.truncate(self._run.path, keep)
+            self._gateway.close(hurry=hurry)
+
+    def stopped(self, stop: Stopped) -> Stopped:
+        bug = f"{self._account_of(stop.__cause__)} Mend it first." if stop.__cause__ else ""
+        name, reason = self._run.name, self._secrets.redact_message(f"{stop}{bug}")
+        if self._metadata:
+            with suppress(OSError):
+                replace(self._metadata, stopped=reason).write(self._folder)
+        error = type(stop)(
+            f"{name} stopped. {reason}\nEvery reply that arrived is kept. "
+            f"Continue with `simledger resume {shlex.quote(name)}`, and the same store and server."
+        )
+        error.reason = reason
+        return error
+
+    def _failed(self, error: Exception) -> SimledgerError:
+        if isinstance(error, BadInput):  # the scenario's own verdict on a setting or a model
+            return BadInput(self._secrets.redact_message(str(error)))
+        name, account = self._run.name, self._account_of(error)
+        failure = ScenarioFailed(
+            f"{name} failed{account} Mend the cause, then keep the paid replies with "
+            f"`simledger fork {shlex.quote(name)} --name NEW`, adding --scenario FILE or --set K=V."
+        )
+        failure.reason = f"It failed{place_of(error)}. {self._secrets.describe(error)}"
+        return failure
+
+    def _account_of(self, error: BaseException) -> str:
+        """Keep the traceback of an error in the user's code, and say where and what it was."""
+        report = self._secrets.redact_message("".join(traceback.format_exception(error)))
+        with suppress(OSError):
+            (self._folder / ERROR).write_text(report, "utf-8", "backslashreplace")
+        what = self._secrets.describe(error)
+        return f"{place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}."
+
+    def _without_keys(self, error: BaseException | None) -> BaseException | None:
+        """The error to chain, unless Python would then print a key with it."""
+        report = "".join(traceback.format_exception(error)) if error else ""
+        return error if self._secrets.redact_message(report) == report else None
+
+
+def _already_ended(run: Recording, folder: Path) -> Recording:
+    if run.ending == "failed":
+        raise BadInput(
+            f"{run.name} ended in an error of its scenario, which would come again. "
+            "Mend it, and use `simledger fork` to keep the paid replies."
+        )
+    try:
+        Journal(folder).retire()  # in case the process died just before this step
+    except OSError as error:
+        raise Stopped(f"{run.name} cannot be written: {error.strerror}. Make room.") from None
+    return run
+
+
+def _diverged(run: Recording, mismatch: Mismatch, secrets: Secrets) -> Diverged:
+    if isinstance(mismatch.made, bytes):  # before the diff, which could cut a key in two
+        mismatch.made = secrets.redact_bytes(mismatch.made)
+    cause = f"\nThe code raised {secrets.describe(mismatch.error)}" if mismatch.error else ""
+    advice = mismatch.advice or (
+        "Either the scenario has changed, or it uses something that the log does not hold, such "
+        "as a clock or a file. Restore the code, or keep the change and the paid replies with "
+        "`simledger fork`."
+    )
+    message = f"{run.name} diverges {describe(mismatch)}{cause}\nNo model was called. {advice}"
+    return Diverged(secrets.redact_message(message))
+
+
+def _changed(run: Recording, difference: Diverged) -> str:
+    return (
+        f"{run.name} cannot go on. {difference} Restore the code and its state, or keep the "
+        "change and the paid replies with a plain `simledger fork`. An effect that never gives "
+        "one result twice needs rerun=False."
+    )
