@@ -1,21 +1,6 @@
 """Record, replay, query and audit societies of LLM agents. `docs/api.md` describes each name."""
 
-# `replay` is also a subpackage. Importing `api` loads that first, so the function keeps the name.
-from simledger import notebooks
-from simledger.api import (
-    diff,
-    fork,
-    load,
-    pack,
-    record,
-    replay,
-    resume,
-    sql,
-    state,
-    verify,
-    what_if,
-    why,
-)
+from simledger import api, labelling, notebooks, reporting, studies
 from simledger.definition import Demo, Scenario, scenario
 from simledger.engine.config import InputFile
 from simledger.engine.gates import Candidate, Gate
@@ -54,6 +39,7 @@ from simledger.events.shared import (
     MoneyTransferred,
     PairEvaluated,
 )
+from simledger.keywords import with_keywords
 from simledger.projections import portable
 from simledger.projections.latents import Latents
 from simledger.projections.lineage import Lineage
@@ -65,8 +51,28 @@ from simledger.projections.wealth import Wealth
 from simledger.replay.differences import text_diff
 from simledger.replay.explanation import Explanation, Section
 from simledger.replay.recording import Recording
-from simledger.reporting import report, save_figures
-from simledger.studies import Study, estimate, load_study, replay_study, sweep, verify_study
+from simledger.studies import Study
+
+record = with_keywords(api.record)
+resume = with_keywords(api.resume)
+fork = with_keywords(api.fork)
+load = with_keywords(api.load)
+verify = with_keywords(api.verify)
+state = with_keywords(api.state)
+why = with_keywords(api.why)
+diff = with_keywords(api.diff)
+what_if = with_keywords(api.what_if)
+pack = with_keywords(api.pack)
+sql = with_keywords(api.sql)
+label = with_keywords(labelling.label)
+sweep = with_keywords(studies.sweep)
+estimate = with_keywords(studies.estimate)
+load_study = with_keywords(studies.load_study)
+replay_study = with_keywords(studies.replay_study)
+verify_study = with_keywords(studies.verify_study)
+report = with_keywords(reporting.report)
+save_figures = with_keywords(reporting.save_figures)
+replay = with_keywords(api.replay)  # takes the name from the subpackage, which is loaded by now
 
 notebooks.install()
 
@@ -128,6 +134,7 @@ __all__ = [
     "diff",
     "estimate",
     "fork",
+    "label",
     "load",
     "load_study",
     "on",

@@ -1,8 +1,8 @@
 """What each command does, as a function. All of them block, and work inside Jupyter."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -17,28 +17,36 @@ from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
-from simledger.projections.projection import Projection
+from simledger.projections.rows import Rows
 from simledger.registry import (
+    PACKED,
     ScenarioName,
     find,
     own_projections,
     projections_of,
     scenario_at_hand,
     scenario_of,
+    with_projections,
 )
-from simledger.replay import runner
+from simledger.replay import labels, runner
 from simledger.replay.checks import Verification, verify_run
 from simledger.replay.comparison import Comparison, WhatIf, compare
-from simledger.replay.decisions import decision_behind
+from simledger.replay.decisions import decision_behind, reversal_of
 from simledger.replay.explanation import Explanation, Section
 from simledger.replay.forks import Changes, Fork, ForkEstimate
 from simledger.replay.metadata import Metadata
-from simledger.replay.pack import SUFFIX, write_pack
+from simledger.replay.pack import STUDY_SUFFIX, SUFFIX, write_pack
 from simledger.replay.planning import job_of, new_job
 from simledger.replay.recording import Recording
 from simledger.replay.store import RunName, Store, StorePath, check_output
 from simledger.replay.why import explain, seq_of
 from simledger.sources import refuse_while_loading
+from simledger.studies import Study, find_study
+from simledger.studies.estimating import estimate_plan
+from simledger.studies.measures import Measures
+from simledger.studies.packing import write_study_pack
+from simledger.studies.sweeping import run_plan
+from simledger.studies.what_ifs import Effects, plan_what_if
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -72,7 +80,7 @@ def record(
     job = new_job(found, [dict(config or {})], seed, order, router)
     check_shared_options([router], router.options)
     ended = runner.record(runs, name, job, router, Metadata(source=found.source))
-    return _with_projections(ended, found)
+    return with_projections(ended, found)
 
 
 def resume(
@@ -89,7 +97,7 @@ def resume(
     stopped = Store(store).open(run)
     found, models = scenario_of(stopped, scenario), _by_role(model, embedder)
     ended = runner.resume(stopped, partial(job_of, found), found.source, models, Options(**options))
-    return _with_projections(ended, found)
+    return with_projections(ended, found)
 
 
 @overload
@@ -125,14 +133,14 @@ def fork(
     planned = Fork(parent, found.source, changes, Options(**options))
     if dry_run:
         return planned.estimate(planned.job(found))
-    return _with_projections(planned.start(runs, name, planned.job(found)), found)
+    return with_projections(planned.start(runs, name, planned.job(found)), found)
 
 
 def load(run: RunName, *, store: StorePath = None) -> Recording:
     """Open a name in the store, or the path of a run's folder, a log or a pack."""
     opened = Store(store).open(run)
     len(opened)  # checks the chain
-    return opened if opened is run else _with_projections(opened, None)
+    return opened if opened is run else with_projections(opened, None)
 
 
 def replay(
@@ -149,7 +157,7 @@ def replay(
         check_output(Path(out), recorded, replaces=(".jsonl",))
     found = scenario_of(recorded, scenario)
     runner.replay(recorded, job_of(found, recorded), None if out is None else Path(out))
-    return _with_projections(recorded, found)
+    return with_projections(recorded, found)
 
 
 def verify(
@@ -210,39 +218,81 @@ def diff(
 
 def what_if(
     run: RunName,
-    subject: int | str,
+    subject: int | str | None = None,
     *,
+    samples: int | None = None,
+    reply: str | None = None,
+    measure: Measures | None = None,
     name: str | None = None,
     scenario: ScenarioName | None = None,
     model: Models | None = None,
+    workers: int | None = None,
+    cluster: Any = None,
+    dry_run: bool = False,
     store: StorePath = None,
     **options: Any,
-) -> WhatIf:
-    """Fork with the decision behind `subject` reversed, and compare the two runs."""
+) -> Any:
+    """Reverse the decision behind `subject`, or give that call another `reply`.
+
+    Alone, it forks once and gives a `WhatIf`. With `samples`, it continues the run that often in
+    both ways, and gives `Effects`; with no subject, those of every adoption on one `measure`.
+    `dry_run` gives the estimate of a fork or a study instead.
+    """
+    refuse_while_loading()
     parent, runs = load(run, store=store), _store_beside(run, store)
     if parent.ending != "finished":
         raise BadInput(f"{parent.name} has not finished, so it has no results to compare with.")
-    decision = decision_behind(parent, seq_of(parent, subject))
+    if samples is not None:
+        found, progress = scenario_of(parent, scenario), options.pop("progress", None)
+        given, parent = Options(**options), with_projections(parent, found)
+        chosen = (subject, reply, samples, measure, by_role(model), name)
+        given = replace(given, prices={**(parent.metadata or Metadata()).prices, **given.prices})
+        plan = plan_what_if(parent, found, *chosen, given, is_dry_run=dry_run)
+        if dry_run:
+            return estimate_plan(plan, runs, given, workers, False)
+        return Effects.of(run_plan(plan, runs, given, workers, cluster, False, progress))
+    if subject is None or measure is not None:
+        raise BadInput("One fork cannot rank or measure. Give a subject alone, or add --samples N.")
+    seq = seq_of(parent, subject)
+    seq = seq if reply is not None else decision_behind(parent, seq).seq
     other = fork(
         parent,
         name=name or runs.free_name(f"{parent.name}-what-if"),
         scenario=scenario,
         model=model,
-        flip=decision.seq,
         store=runs.path,
+        dry_run=dry_run,
+        **({"flip": seq} if reply is None else {"reply": (seq, reply)}),
         **options,
     )
-    return WhatIf.of(decision, other, diff(parent, other, scenario=scenario))
+    if dry_run:
+        return other
+    return WhatIf.of(reversal_of(parent, seq, reply), other, diff(parent, other, scenario=scenario))
 
 
-def pack(run: RunName, out: FilePath | None = None, *, store: StorePath = None) -> Path:
-    """Write a run as one zstd file, which every function that reads a run accepts."""
-    recorded = load(run, store=store)
-    path = Path(out or recorded.name + SUFFIX)
+def pack(
+    run: RunName | Study,
+    out: FilePath | None = None,
+    *,
+    source: bool | FilePath = False,
+    store: StorePath = None,
+) -> Path:
+    """Write a run or a study as one file, which every function that reads one accepts.
+
+    `source` adds a study's scenario file: True for the one that it ran, or else a path.
+    """
+    study = find_study(run, store)
+    subject = study or load(run, store=store)  # type: ignore[arg-type]
+    path = Path(out or subject.name + (STUDY_SUFFIX if study else SUFFIX))
     if path.exists():
         raise BadInput(f"{path} exists, and may be another run. Choose another file with --out.")
     check_output(path)
-    write_pack(recorded, path)
+    if isinstance(subject, Study):
+        write_study_pack(subject, path, source if isinstance(source, bool) else Path(source))
+    elif source:
+        raise BadInput("A run's pack is its log alone. Send the scenario's file beside it.")
+    else:
+        write_pack(subject, path)
     return path
 
 
@@ -250,47 +300,47 @@ def sql(
     query: str,
     *parameters: Any,
     store: StorePath = None,
-    runs: Iterable[RunName] | None = None,
+    runs: Iterable[RunName | Study] | None = None,
     scenario: ScenarioName | None = None,
-) -> list[dict[str, Any]]:
-    """Query the whole store, or only `runs`. Use `?` for each parameter."""
+) -> Rows:
+    """Query the whole store, or only `runs`, which may be studies. Use `?` for each parameter."""
     with database(store, runs, scenario) as opened:
-        return list(opened.query(query, parameters))
+        return Rows.of(opened.query(query, parameters))
+
+
+def runs_in(subjects: Iterable[RunName | Study], store: StorePath) -> list[Recording]:
+    """Each run once. A study stands for its cells."""
+    found: dict[Path, Recording] = {}
+    for subject in [subjects] if isinstance(subjects, str | Study | Recording) else subjects:
+        if study := find_study(subject, store):
+            runs = list(filter(None, (study.run(cell.run) for cell in study.manifest.cells)))
+        else:
+            runs = [Store(store).open(subject)]  # type: ignore[arg-type]
+        found |= {run.path: run for run in runs}
+    return list(found.values())
 
 
 def database(
-    store: StorePath, runs: Iterable[RunName] | None, scenario: ScenarioName | None
+    store: StorePath, runs: Iterable[RunName | Study] | None, scenario: ScenarioName | None
 ) -> "Database":
     from simledger.replay.tables import database_of
     from simledger.studies.tables import study_tables
 
-    opened = Store(store)
-    chosen: Sequence[Recording] = list(opened if runs is None else map(opened.open, runs))
-    chosen = list({run.path: run for run in chosen}.values())
+    chosen = list(Store(store)) if runs is None else runs_in(runs, store)
     if len({run.name for run in chosen}) < len(chosen):
         raise BadInput("Two of those runs have one name, so their rows would mix. Rename one.")
-    given = None if scenario is None else find(scenario)
+    given = scenario if scenario in (None, PACKED) else find(scenario)
     for run in chosen:
-        if given and given.name == run.started.scenario:
-            _with_projections(run, given)
+        is_its_own = given == PACKED and run.started.scenario != labels.SCENARIO
+        if is_its_own or (isinstance(given, Scenario) and given.name == run.started.scenario):
+            with_projections(run, given)
         elif run.projections is None:
-            _with_projections(run, None)
-    return database_of([run.for_sql() for run in chosen], study_tables(opened, chosen))
+            with_projections(run, None)
+    return database_of([run.for_sql() for run in chosen], study_tables(chosen))
 
 
 def _by_role(model: Models | None, embedder: Embedder | None) -> dict[str, GivenModel | Embedder]:
     return {**by_role(model), **({EMBEDDER: embedder} if embedder else {})}
-
-
-def _with_projections(run: Recording, scenario: Scenario | None) -> Recording:
-    bare = copy(run)  # so that `run` does not refer to itself, and a pack's scratch goes with it
-
-    def projections(name: str | None) -> tuple[Iterable[type[Projection]], str | None]:
-        found, why_not = own_projections(bare, scenario, name)
-        return projections_of(found).values(), why_not
-
-    run.projections = projections
-    return run
 
 
 def _store_beside(run: RunName, store: StorePath) -> Store:

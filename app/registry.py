@@ -1,6 +1,8 @@
 """Finding a scenario: by its name, in a file, or for a stored run."""
 
 import os
+from collections.abc import Iterable
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,11 +11,15 @@ from simledger.definition import Scenario, defined
 from simledger.events.errors import BadInput, unknown
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
+from simledger.replay import labels
+from simledger.replay.pack import SOURCE_FOLDER
 from simledger.replay.recording import Recording
 from simledger.sources import MODULE_PREFIX, is_script, run_file, trusted_file
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+PACKED = "packed"
 
 ScenarioName = str | os.PathLike[str] | Scenario
 
@@ -32,6 +38,10 @@ def find(scenario: ScenarioName, wanted: str | None = None) -> Scenario:
     if not isinstance(scenario, str | os.PathLike):
         raise BadInput(f"{scenario!r} is not a scenario. Put @scenario above its definition.")
     text = os.fspath(scenario)
+    if text == labels.SCENARIO:
+        from simledger.label_scenario import LABEL
+
+        return LABEL
     file, colon, name = text.rpartition(".py:")
     if colon:
         return _in_file(Path(f"{file}.py"), name, exactly=True)
@@ -43,11 +53,22 @@ def find(scenario: ScenarioName, wanted: str | None = None) -> Scenario:
     return found
 
 
+def find_beside(given: ScenarioName, wanted: str, store: Path) -> Scenario:
+    """As `find`, but `packed` stands for the source that a study's pack holds."""
+    if given != PACKED:
+        return find(given, wanted)
+    for path in (store / SOURCE_FOLDER).glob("*.py"):
+        return _trusted(path, "", wanted)
+    raise BadInput("This is no pack with a scenario's source in it. Give --scenario FILE.")
+
+
 def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     """The code of a stored run. The log names it, but only the user's own say-so loads it."""
     name, source = run.started.scenario, run.metadata and run.metadata.source
     if given is not None:
-        return find(given, name)
+        return find_beside(given, name, run.path.parent.parent)
+    if name == labels.SCENARIO:
+        return find(name)
     own = defined.get(name)
     if own and not str(own.function.__module__).startswith((MODULE_PREFIX, "simledger.scenarios")):
         return own
@@ -65,6 +86,11 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
         if source
         else "a file"
     )
+    if any((run.path.parent.parent / SOURCE_FOLDER).glob("*.py")):
+        raise BadInput(
+            f"{run.name} came in a pack with its scenario's source, which runs only if you say so. "
+            f"Read it with `tar -xf` first, and then add --scenario {PACKED}."
+        )
     raise BadInput(
         f"{run.name} was recorded with the scenario {name!r} from {whence}. A log never chooses "
         "code to run, so name a file that you trust with --scenario FILE."
@@ -97,6 +123,18 @@ def own_projections(
         ):
             return None, None
     return scenario_at_hand(run, given)
+
+
+def with_projections(run: Recording, scenario: ScenarioName | None) -> Recording:
+    """Let the run's SQL find its scenario's own histories."""
+    bare = copy(run)  # so that `run` does not refer to itself, and a pack's scratch goes with it
+
+    def projections(name: str | None) -> tuple[Iterable[type[Projection]], str | None]:
+        found, why_not = own_projections(bare, scenario, name)
+        return projections_of(found).values(), why_not
+
+    run.projections = projections
+    return run
 
 
 def projections_of(scenario: Scenario | None) -> dict[str, type[Projection]]:

@@ -99,7 +99,8 @@ class Calls:
         scheduler: Scheduler,
         watch: UnusableWatch | None,
     ) -> None:
-        self.seed = started.seed
+        # A sample's earlier replies are its parent's, so every request that goes out is its own.
+        self._seed = started.reseeds[-1][1] if started.reseeds else started.seed
         self._is_format_1 = started.format == 1
         self._format_1_until = 2**63 if self._is_format_1 else started.format_1_until
         self._roles = {DEFAULT_ROLE, *roles} if roles and not self._is_format_1 else None
@@ -121,7 +122,7 @@ class Calls:
         asked = encode_sorted((chat.role, params))
         self._writer.refuse_secrets(asked, "A call's parameter")
         key = digest_of(b"chat" + asked + schema_text + identity)
-        request = Request(key.hex(), 0, messages, chat.role, schema, params, self.seed)
+        request = Request(key.hex(), 0, messages, chat.role, schema, params, self._seed)
         asking = (chat, request, prompt, schema_seq, actor, causes)
         return self._share(*asking) if chat.share else self._until_usable(*asking, None)
 
@@ -139,7 +140,7 @@ class Calls:
         cited, attempt = tuple(sorted({*causes, prompt})) if causes else (prompt,), 0
         while True:
             if sample := self._next_sample(request.key):
-                request = replace(request, sample=sample, run_seed=self.seed)
+                request = replace(request, sample=sample)
             response: Response = await self._scheduler.ask(request)
             if self._is_format_1:
                 response = _as_format_1(response, request)

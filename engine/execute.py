@@ -107,7 +107,7 @@ class Job:
             self.code.function.__globals__,
             lambda: _refuse_network(writer, is_replay=gateway is None),
         )
-        responses = ResponseQueue(writer, gateway, started.order)
+        responses = ResponseQueue(writer, gateway, started)
         scheduler = Scheduler(responses, isolation)
         watch = UnusableWatch.of(gateway.router, writer) if gateway else None
         views = Views(writer, is_checked=gateway is not None)

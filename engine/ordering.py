@@ -13,18 +13,19 @@ import msgspec
 from simledger.engine.gateway.gateway import Gateway
 from simledger.engine.gateway.requests import RESPONSE_TYPES, AnyRequest, Call, RequestId
 from simledger.engine.scheduler import Promise
-from simledger.events.core import Answer, Order
+from simledger.events.core import Answer, RunStarted
 from simledger.events.log import decoder_of
 from simledger.events.writer import Halted, LogWriter, Mismatch
 
 
 class ResponseQueue:
-    def __init__(self, writer: LogWriter, gateway: Gateway | None, order: Order) -> None:
+    def __init__(self, writer: LogWriter, gateway: Gateway | None, started: RunStarted) -> None:
         """With no gateway, as in a replay, every response must be in the log."""
         self.blocked_s = 0.0  # spent waiting for calls
         self.latency_s = 0.0  # of all those calls together
         self._writer, self._gateway = writer, gateway
-        self._by_arrival = order == "arrival"
+        self._by_arrival = started.order == "arrival"
+        self._history_until = started.reseeds[-1][0] if started.reseeds else 0
         self._pending: OrderedDict[RequestId, tuple[Call, Promise[Any]]] = OrderedDict()
         self._unsent: dict[RequestId, Call] = {}
         self._ready: deque[Call] = deque()
@@ -100,7 +101,8 @@ class ResponseQueue:
             raise Mismatch(line, f"waits for a {tag}")
         # If it answers another request, the event that is logged next will show the difference.
         if self._gateway and b'"request":"%b"' % id[0].encode() in (line or b""):
-            self._gateway.check(call.request, record.data, record.seq)
+            is_history = record.seq <= self._history_until
+            self._gateway.check(call.request, record.data, record.seq, is_history=is_history)
         promise.value = record.data
         return promise
 

@@ -1,6 +1,7 @@
 """`Run`: everything that a scenario can do."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import msgspec
@@ -55,8 +56,17 @@ class Run:
         self._scheduler = scheduler
         self._calls = calls
         self._views = views
-        self._global_streams = global_streams
+        self._stream_seed = started.seed
         self._streams: dict[str, Stream] = {}
+        for seq, seed in started.reseeds:
+            writer.after(seq, partial(self._reseed, seed, global_streams))
+
+    def _reseed(self, seed: int, global_streams: Streams) -> None:
+        """In place, since the scenario may hold its streams."""
+        self._stream_seed = seed
+        for name, stream in self._streams.items():
+            stream.seed(derive_seed(seed, name))
+        global_streams.restart(seed)
 
     def emit(self, event: E, *, actor: str | None = None, causes: Causes = ()) -> Record[E]:
         """Log an event. `causes` lists every event that led to it."""
@@ -69,7 +79,7 @@ class Run:
     def random(self, name: str) -> Stream:
         """A stream that continues from call to call, and derives from the seed and `name`."""
         if name not in self._streams:
-            self._streams[name] = Stream(derive_seed(self.seed, name))
+            self._streams[name] = Stream(derive_seed(self._stream_seed, name))
         return self._streams[name]
 
     async def gather(self, *branches: Awaitable[T]) -> list[T]:

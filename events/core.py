@@ -37,6 +37,8 @@ class RunStarted(Event, tag="run.started", omit_defaults=True):
     providers: dict[str, str] = {}  # by role, for the models that name one
     params: dict[str, dict[str, Any]] = {}  # by role, for the models that have their own
     order: Order = "request"  # in which replies reach the scenario
+    # For a what-if's sample: after each of these events, draws derive from that seed.
+    reseeds: tuple[tuple[int, int], ...] = ()
     format_1_until: int = 0  # a fork reads the replies up to this event as format 1 did
 
     def __post_init__(self) -> None:

@@ -64,6 +64,7 @@ class LogWriter:
         self._codecs: dict[type[Event], Codec[Any]] = {}
         self._shapes: dict[str, dict[str, Any]] = {}
         self._subscribers: dict[str, list[tuple[Callable[..., Any], Callable[..., None]]]] = {}
+        self._alarms: dict[int, Callable[[], None]] = {}
         self._advance()
 
     def emit(self, event: E, actor: str | None, causes: tuple[int, ...]) -> Record[E]:
@@ -95,6 +96,8 @@ class LogWriter:
         self.length, self._hash = seq + 1, digest
         for decode, receive in self._subscribers.get(tag, ()):
             receive(decode(line))  # decoded from the line, exactly as a later reader will
+        if seq in self._alarms:
+            self._alarms.pop(seq)()
         return seq
 
     def declare(self, kind: type[E]) -> Codec[E]:
@@ -131,6 +134,10 @@ class LogWriter:
     def subscribe(self, kind: type[Event], receive: Callable[[Record[Any]], None]) -> None:
         """Pass every later event of this type to `receive`."""
         self._subscribers.setdefault(kind.tag, []).append((decoder_of(kind).decode, receive))
+
+    def after(self, seq: int, act: Callable[[], None]) -> None:
+        """Call `act` as soon as the event at `seq` is written."""
+        self._alarms[seq] = act
 
     def refuse_secrets(self, content: bytes, what: str) -> None:
         for secret in self._secrets:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -25,6 +26,7 @@ from simledger.events.errors import BadInput, unknown
 from simledger.events.log import Log
 from simledger.events.shapes import shape_of_values
 from simledger.projections import json_checks, views
+from simledger.projections.rows import Cursor
 from simledger.projections.views import literal, quoted, sql_type
 
 _CATALOGUE = {"show", "information_schema", "duckdb_views", "duckdb_tables", "duckdb_columns"}
@@ -45,15 +47,6 @@ class Table:
 
     columns: Mapping[str, Any]
     rows: Callable[[], Iterable[Sequence[Any]]]
-
-
-@dataclass(frozen=True)
-class Rows:
-    columns: list[str]
-    rows: Iterator[dict[str, Any]]
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self.rows
 
 
 # Given a name, or None for all: the tables that need a scenario's code, and why some lack it.
@@ -97,6 +90,9 @@ class Database:
         self.connection.close()
         self._scratch.cleanup()
 
+    def has_built(self, name: str) -> bool:
+        return name in self._built
+
     def build(self, names: Iterable[str]) -> None:
         for name in names:
             if builder := self._unbuilt.get(name):
@@ -104,7 +100,7 @@ class Database:
                 del self._unbuilt[name]
                 self._built.append(name)
 
-    def query(self, sql: str, parameters: Sequence[Any] = ()) -> Rows:
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> Cursor:
         """Read the rows before the next query. JSON columns come decoded."""
         if not sql.strip(" \n\t;"):
             raise BadInput("The query is blank. Try `SHOW TABLES`.")
@@ -120,7 +116,7 @@ class Database:
                         cells = zip(names, values, is_json, strict=True)
                         yield {n: json.loads(v) if coded and v else v for n, v, coded in cells}
 
-        return Rows(names, rows())
+        return Cursor(names, rows())
 
     def write_parquet(self, sql: str, path: Path) -> None:
         with self._running(sql) as sql:
@@ -142,6 +138,10 @@ class Database:
             self.connection.execute("SET enable_external_access = false")  # but for the scratch
             self.connection.execute("SET lock_configuration = true")
             yield sql
+
+    def confined_rows(self, sql: str, most: int) -> list[dict[str, Any]]:
+        with self.confined(sql):
+            return list(islice(self.query(sql), most))
 
     @contextmanager
     def _running(self, sql: str) -> Iterator[str]:

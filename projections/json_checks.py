@@ -39,6 +39,14 @@ def checked(sql: str, tables: Mapping[str, Mapping[str, str]]) -> str:
     return text.decode()
 
 
+def selected_columns(sql: str) -> int | None:
+    """How many columns a SELECT gives, where its text alone tells."""
+    with duckdb.connect() as empty:
+        tree = json.loads(empty.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()[0][0])
+    selected = tree["statements"][0]["node"].get("select_list") if not tree["error"] else None
+    return len(selected) if selected and all(s["class"] != "STAR" for s in selected) else None
+
+
 def _plan_of(sql: str, tables: Mapping[str, Mapping[str, str]]) -> Any:
     """Planned over empty tables, since DuckDB cannot describe a scan of a file."""
     with duckdb.connect(config={"enable_external_access": False, "threads": 1}) as empty:

@@ -9,8 +9,6 @@ import msgspec
 from simledger.engine.gateway.options import Meter
 from simledger.events.chain import without_hash
 from simledger.events.encoding import plain
-from simledger.events.event import Record
-from simledger.events.shared import DecisionMade
 from simledger.projections.projection import Projection
 from simledger.replay.differences import changed_leaves, line_diff
 from simledger.replay.recording import Recording
@@ -31,7 +29,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
 
 class WhatIf(msgspec.Struct, frozen=True):
-    """A run beside its fork with one decision reversed."""
+    """A run beside its fork with one decision reversed, or one reply replaced."""
 
     reversal: str
     reused: int
@@ -39,19 +37,12 @@ class WhatIf(msgspec.Struct, frozen=True):
     comparison: Comparison
     caveat: str = (
         "This is one sample of how the run could have gone, not an estimate of the decision's "
-        "effect. Repeat it over seeds for that."
+        "effect. Add --samples N for that."
     )
 
     @classmethod
-    def of(
-        cls, decision: Record[DecisionMade], fork: Recording, comparison: Comparison
-    ) -> "WhatIf":
-        made, meter = decision.data, fork.meter or Meter()
-        instead = fork.get(decision.seq, DecisionMade).data.verdict
-        what = f"the {made.kind} of {made.subject} (event {decision.seq})"
-        reversal = f"{what} had been {instead}, not {made.verdict}."
-        if isinstance(instead, bool):
-            reversal = f"{what} had {'' if instead else 'not '}gone ahead."
+    def of(cls, reversal: str, fork: Recording, comparison: Comparison) -> "WhatIf":
+        meter = fork.meter or Meter()
         return cls(reversal, meter.reused, meter.calls - meter.reused, comparison)
 
 

@@ -14,6 +14,8 @@ from simledger.events.errors import BadInput
 from simledger.events.event import Record
 from simledger.events.log import Log
 from simledger.events.shared import (
+    AdviceAdopted,
+    AgentBorn,
     DecisionMade,
     EditAdopted,
     EditProposed,
@@ -128,6 +130,28 @@ def decision_behind(log: Log, seq: int) -> Record[DecisionMade]:
         f"Event {seq} ({event.type}) is no decision and follows from none, so it cannot be "
         "reversed. The `decision_made` view lists those that can."
     )
+
+
+def adoptions(log: Log) -> list[Record[DecisionMade]]:
+    """The decisions behind each adopted edit, birth or piece of advice, that can be reversed."""
+    records: Iterator[Record[Any]] = log.events(EditAdopted, AgentBorn, AdviceAdopted)
+    cited = (log.causes(record, DecisionMade)[-1:] for record in records)
+    found = {each.seq: each for some in cited for each in some}.values()
+    return [each for each in found if each.data.otherwise not in (None, each.data.computed)]
+
+
+def reversal_of(log: Log, seq: int, reply: str | None = None, *, is_done: bool = False) -> str:
+    """Completes "What if ...". With `is_done`, `log` is the fork in which it was reversed."""
+    if reply is not None:
+        whose = f"{actor}'s" if (actor := log[seq].actor) else "the"
+        return f"{whose} reply at event {seq} had been {reply[:200]!r}."
+    made = log.get(seq, DecisionMade).data
+    other = made.computed if made.overridden else made.otherwise
+    instead, was = (made.verdict, other) if is_done else (other, made.verdict)
+    what = f"the {made.kind} of {made.subject} (event {seq})"
+    if isinstance(instead, bool):
+        return f"{what} had {'' if instead else 'not '}gone ahead."
+    return f"{what} had been {instead}, not {was}."
 
 
 def _audit_verdict(hearing: Hearing, seq: int, working: GateDecided) -> Iterator[str]:

@@ -58,11 +58,12 @@ class Changes:
     reply: tuple[int, str] | None = None
     flip: int | None = None
     order: Order | None = None
+    reseed: tuple[int, int] | None = None  # after this event, draw from this seed and reuse nothing
 
     @property
     def seqs(self) -> list[int]:
-        named = (self.at, self.reply[0] if self.reply else None, self.flip)
-        return [seq for seq in named if seq is not None]
+        pairs = (pair[0] for pair in (self.reply, self.reseed) if pair)
+        return [seq for seq in (self.at, self.flip, *pairs) if seq is not None]
 
 
 class ForkEstimate(msgspec.Struct, frozen=True):
@@ -97,7 +98,8 @@ class Fork:
         self.metadata = self._pin(Metadata(source=source), before)
         self.router.check_prices()
         self.started = self._first_event()
-        self.branch_point = max((*self.changes.seqs, *self.started.flips), default=0)
+        reseeded = (seq for seq, _ in self.started.reseeds)
+        self.branch_point = max((*self.changes.seqs, *self.started.flips, *reseeded), default=0)
         if parent.started.format == 1:
             self.started = replace(self.started, format_1_until=self.branch_point)
         elif until := min(parent.started.format_1_until, self.branch_point):
@@ -143,9 +145,11 @@ class Fork:
         def may_reuse(response: AnyResponse) -> bool:
             role = getattr(response, "role", EMBEDDER)
             is_effect = isinstance(response, EffectResponse)
-            return is_reusable(response) and (is_effect or not self._has_new_model(role))
+            is_same = is_effect or not self._has_new_model(role)
+            return is_same and is_reusable(response)
 
-        return inherited_from(self.parent, may_reuse, self.branch_point, self.changes.reply)
+        entries = inherited_from(self.parent, may_reuse, self.branch_point, self.changes.reply)
+        return (entry for entry in entries if entry.step == "history" or not self.changes.reseed)
 
     def _has_new_model(self, role: str) -> bool:
         before = self._parent_models.get(role) or self._parent_models[DEFAULT_ROLE]
@@ -184,10 +188,13 @@ class Fork:
         flips = {seq for seq in before.flips if seq <= max(changes.seqs, default=seq)}
         if changes.flip is not None:
             flips ^= {changes.flip}
+        reseeds = {at: seed for at, seed in before.reseeds if at <= max(changes.seqs, default=at)}
+        reseeds |= dict([changes.reseed] if changes.reseed else ())
         origin = Origin(self.parent.head, {}, changes.at, changes.reply, changes.flip)
         started = replace(
             before, format=FORMAT, parent=origin, flips=tuple(sorted(flips)), format_1_until=0
         )
+        started = replace(started, reseeds=tuple(sorted(reseeds.items())))
         return self.router.logged_in(started, checked_order(changes.order or before.order))
 
     def _check_shared_history(self, job: Job) -> None:

@@ -1,64 +1,127 @@
-"""A pack is a log in one zstd frame, so `zstd -d` opens it too."""
+"""Packs: a run or a study as one file.
 
+A run's pack is its log in one zstd frame, so `zstd -d` opens it too. Its costs follow in a frame
+that zstd skips. A study's pack is a small store, as a tar file in zstd.
+"""
+
+import atexit
 import io
 import shutil
+import struct
 import weakref
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
 from tempfile import mkdtemp
+from typing import BinaryIO
 
+import msgspec
+
+from simledger.engine.gateway.journal import Receipt
 from simledger.events.chain import checked_lines
+from simledger.events.encoding import encode
 from simledger.events.errors import BadInput, DamagedLog
+from simledger.events.index import stamp_of
 from simledger.replay.recording import EVENTS, Recording
 
-SUFFIX = ".jsonl.zst"
-MAGIC = b"\x28\xb5\x2f\xfd"
+SUFFIX, STUDY_SUFFIX = ".jsonl.zst", ".tar.zst"
+SOURCE_FOLDER = ".source"
+READ_ONLY = ".packed"  # marks a store that was unpacked to a scratch folder
 MAX_UNPACKED_BYTES = 8 * 2**30
+_MAX_FILES = 100_000
 _LEVEL = 12
+_MAGIC = b"\x28\xb5\x2f\xfd"
+_SKIPPABLE, _COSTS = b"\x50\x2a\x4d\x18", b"simledger-costs"
+_STORE_FILES = (EVENTS, "run.json", "receipts.jsonl", "study.json")
+
+
+def kind_of(path: Path) -> str | None:
+    """What a pack holds, "run" or "study". None for any other file."""
+    with path.open("rb") as file:
+        if file.read(len(_MAGIC)) != _MAGIC:
+            return None
+    import zstandard
+
+    with suppress(zstandard.ZstdError), zstandard.open(path, "rb") as content:
+        if content.read(512)[257:262] == b"ustar":
+            return "study"
+    return "study" if path.name.endswith(STUDY_SUFFIX) else "run"  # unpacking names any damage
 
 
 def write_pack(run: Recording, out: Path) -> None:
     import zstandard
 
     size = run.index.offsets[-1]
-    if size > MAX_UNPACKED_BYTES:
-        raise BadInput(
-            f"{run.name} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB for a pack."
-        )
-    compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
-    with compressor.stream_writer(out.open("wb"), size=size) as packed:
+    _check_size(size, run.name)
+    with _compressing(out, size) as packed:
         for line in run.lines(range(len(run))):
             packed.write(line)
+    if run.knows_its_costs and not run.is_all_local:
+        costs = _COSTS + zstandard.compress(shareable_receipts(run), _LEVEL)
+        with out.open("ab") as file:
+            file.write(_SKIPPABLE + struct.pack("<I", len(costs)) + costs)
+
+
+def shareable_receipts(run: Recording) -> bytes:
+    """Without the rest of each provider's body, which can name a host or a file."""
+    receipts = (msgspec.structs.replace(each, details={}) for each in run.receipts())
+    return b"".join(encode(each) + b"\n" for each in receipts)
+
+
+def write_store_pack(files: Iterable[tuple[str, bytes | Recording]], out: Path) -> None:
+    import tarfile
+
+    total = 0
+    try:
+        with _compressing(out, -1) as packed, tarfile.open(fileobj=packed, mode="w|") as archive:
+            for name, content in files:
+                member = tarfile.TarInfo(name)
+                is_log = isinstance(content, Recording)
+                member.size = content.index.offsets[-1] if is_log else len(content)  # type: ignore[union-attr]
+                _check_size(total := total + member.size, str(out))
+                with content.path.open("rb") if is_log else io.BytesIO(content) as file:  # type: ignore[union-attr, arg-type]
+                    archive.addfile(member, file)
+    except BaseException:
+        out.unlink(missing_ok=True)
+        raise
+
+
+def unpacked_store(pack: Path) -> Path:
+    """A study's pack as a store in a scratch folder, which lasts as long as this process."""
+    return _unpacked_store(pack.absolute(), stamp_of(pack))
 
 
 class Unpacked(Recording):
-    """A pack, unpacked to a scratch folder that lasts as long as this object and its copies."""
+    """A run's pack, in a scratch folder that lasts as long as this object and its copies."""
 
     def __init__(self, pack: Path) -> None:
         self._scratch = _Scratch()
         name = pack.name.removesuffix(".zst").removesuffix(".jsonl")
-        super().__init__(self._scratch.path / EVENTS, name, None)
-        self._unpack(pack)
+        super().__init__(self._scratch.path / "run" / EVENTS, name, None)
+        self.path.parent.mkdir()
+        with _reading(pack):
+            self._unpack(pack)
+            self._receipts = _costs_in(pack)
+
+    @property
+    def knows_its_costs(self) -> bool:
+        return self._receipts is not None
+
+    def receipts(self) -> list[Receipt]:
+        return self._receipts or []
 
     def _unpack(self, pack: Path) -> None:
         """Lines are checked as they come, so a file that only inflates is refused at once."""
         import zstandard
 
-        too_big = BadInput(f"{pack} unpacks past the limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
-        try:
-            with pack.open("rb") as file:
-                promised = zstandard.frame_content_size(file.read(18))
-            if promised > MAX_UNPACKED_BYTES:
-                raise too_big
-            with (
-                io.BufferedReader(zstandard.open(pack, "rb")) as lines,
-                self.path.open("wb") as log,
-            ):
-                size = 0
-                for line, _ in checked_lines(lines, self.name):
-                    if (size := size + log.write(line)) > MAX_UNPACKED_BYTES:
-                        raise too_big
-        except zstandard.ZstdError as error:
-            raise DamagedLog(f"{pack} is damaged ({error}). Get another copy.") from None
+        with pack.open("rb") as file:
+            promised = zstandard.frame_content_size(file.read(18))
+        _check_size(promised, str(pack))
+        with io.BufferedReader(zstandard.open(pack, "rb")) as lines, self.path.open("wb") as log:
+            size = 0
+            for line, _ in checked_lines(lines, self.name):
+                _check_size(size := size + log.write(line), str(pack))
         if size < promised:
             raise DamagedLog(f"{pack} is damaged: it is cut short. Get another copy.")
 
@@ -67,3 +130,83 @@ class _Scratch:
     def __init__(self) -> None:
         self.path = Path(mkdtemp(prefix="simledger-"))
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def _costs_in(pack: Path) -> list[Receipt] | None:
+    import mmap
+
+    import zstandard
+
+    with pack.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = content.rfind(_COSTS)
+        if start < 8 or content[start - 8 : start - 4] != _SKIPPABLE:
+            return None
+        if struct.unpack("<I", content[start - 4 : start])[0] != len(content) - start:
+            raise ValueError("it is cut short")
+        with zstandard.open(io.BytesIO(content[start + len(_COSTS) :]), "rb") as costs:
+            lines = costs.read(MAX_UNPACKED_BYTES // 8)
+    return msgspec.json.Decoder(Receipt).decode_lines(lines)
+
+
+@cache
+def _unpacked_store(pack: Path, stamp: object) -> Path:
+    """Only plain files with a store's own names are taken, so none can land outside the folder."""
+    import tarfile
+
+    import zstandard
+
+    folder, total = Path(mkdtemp(prefix="simledger-")), 0
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with _reading(pack), zstandard.open(pack, "rb") as content:
+        with tarfile.open(fileobj=content, mode="r|") as archive:
+            for count, member in enumerate(archive):
+                if (
+                    not member.isfile()
+                    or not _belongs_in_a_store(member.name)
+                    or count > _MAX_FILES
+                ):
+                    raise ValueError(f"it holds {member.name!r}")
+                _check_size(total := total + member.size, str(pack))
+                path = folder.joinpath(*PurePosixPath(member.name).parts)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]
+            end = archive.offset
+        content.read(2**16)  # up to the checksum
+        if content.tell() < end + 2 * tarfile.BLOCKSIZE:
+            raise ValueError("it is cut short")
+    (folder / READ_ONLY).touch()
+    return folder
+
+
+def _belongs_in_a_store(name: str) -> bool:
+    parts = name.split("/")
+    is_plain = all(part.strip(". ") and not set(part) & set("\\:\0") for part in parts)
+    is_source = parts[0] == SOURCE_FOLDER and name.endswith(".py")
+    return is_plain and 2 <= len(parts) <= 3 and (is_source or parts[-1] in _STORE_FILES)
+
+
+@contextmanager
+def _compressing(out: Path, size: int) -> Iterator[BinaryIO]:
+    import zstandard
+
+    compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
+    with compressor.stream_writer(out.open("wb"), size=size) as packed:
+        yield packed
+
+
+@contextmanager
+def _reading(pack: Path) -> Iterator[None]:
+    import tarfile
+
+    import zstandard
+
+    try:
+        yield
+    except (zstandard.ZstdError, tarfile.TarError, ValueError, msgspec.DecodeError) as error:
+        raise DamagedLog(f"{pack} is damaged ({error}). Get another copy.") from None
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise BadInput(f"{name} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB for a pack.")

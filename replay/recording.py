@@ -20,6 +20,7 @@ from simledger.events.index import Index, index_of
 from simledger.events.log import Log
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection, project
+from simledger.projections.rows import Rows
 from simledger.replay import locks
 from simledger.replay.metadata import Metadata
 
@@ -84,12 +85,12 @@ class Recording(Log):
                 if record.type in view.handlers:
                     view.apply(record)
 
-    def sql(self, query: str, *parameters: Any) -> list[dict[str, Any]]:
+    def sql(self, query: str, *parameters: Any) -> Rows:
         """Query this run alone. Use `?` for each parameter."""
         from simledger.replay.tables import database_of
 
         with database_of([self.for_sql()]) as database:
-            return list(database.query(query, parameters))
+            return Rows.of(database.query(query, parameters))
 
     def for_sql(self) -> "RunSource":
         from simledger.replay.tables import RunSource
@@ -124,11 +125,20 @@ class Recording(Log):
         return any(m.is_served and not m.provider and role not in own for role, m in models)
 
     @property
+    def knows_its_costs(self) -> bool:
+        """A lone log does not."""
+        return self.metadata is not None
+
+    @property
+    def is_all_local(self) -> bool:
+        return all(model.is_inline for model in models_in(self.started).values())
+
+    @property
     def cost(self) -> float | None:
         """Dollars paid for this run's own calls, or None if that is not known."""
         if any(model.is_plain_function and model.is_inline for model in self._chat_models):
             return None
-        if self.metadata is None and not all(m.is_inline for m in models_in(self.started).values()):
+        if not self.knows_its_costs and not self.is_all_local:
             return None
         amounts = [receipt.usd for receipt in self.receipts()]
         return None if None in amounts else math.fsum(filter(None, amounts))

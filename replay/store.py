@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from simledger.events.errors import BadInput, unknown
-from simledger.replay.pack import MAGIC, Unpacked
+from simledger.replay.pack import READ_ONLY, Unpacked, kind_of, unpacked_store
 from simledger.replay.recording import EVENTS, Recording
 
 StorePath = str | os.PathLike[str] | None
@@ -25,6 +25,8 @@ class Store:
         self.path = (
             Path(path or os.environ.get("SIMLEDGER_STORE") or "runs").expanduser().absolute()
         )
+        if self.path.is_file() and kind_of(self.path) == "study":
+            self.path = unpacked_store(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise BadInput(f"The store {self.path} is a file. Give --store a folder.")
 
@@ -51,9 +53,10 @@ class Store:
             path /= EVENTS
         if not os.path.isfile(path):  # noqa: PTH113
             raise unknown("run", str(run), self.names())
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) == MAGIC:
-                return Unpacked(path)
+        if (kind := kind_of(path)) == "study":
+            raise BadInput(f"{run} is a study's pack. Name one of its runs, with --store {run}.")
+        if kind == "run":
+            return Unpacked(path)
         if path.name == EVENTS:
             return Recording(path, path.parent.name, path.parent)
         return Recording(path, path.stem, None)
@@ -63,6 +66,10 @@ class Store:
         return next(name for name in names if not (self.path / name).exists())
 
     def check_free(self, name: str) -> None:
+        if (self.path / READ_ONLY).exists():
+            raise BadInput(
+                "A pack is never changed. Unpack it with tar, and use that as the store."
+            )
         if not is_name(name):
             raise BadInput(
                 f"{name!r} cannot name a run. Start with a letter or digit, go on with those, "

@@ -12,6 +12,7 @@ from simledger.events.log import Log
 from simledger.events.shapes import common_shape
 from simledger.projections.database import Database, Table
 from simledger.projections.projection import Projection, folding
+from simledger.replay.labels import label_rows
 
 _HISTORY = "_history"
 _RUNS = {
@@ -30,6 +31,7 @@ _RUNS = {
     "config": "json",
     "results": "json",
 }
+_LABELS = {"run": "str", "seq": "int", "name": "str", "value": "str", "model": "str"}
 _RECEIPTS = {
     "run": "str",
     "request": "str",
@@ -61,6 +63,7 @@ def database_of(runs: Sequence[RunSource], more: Mapping[str, Table] | None = No
     tables = {
         "runs": Table(_RUNS, lambda: (tuple(run.summary().values()) for run in runs)),
         "receipts": Table(_RECEIPTS, partial(_receipts, runs)),
+        "labels": Table(_LABELS, lambda: (row for run in runs for row in label_rows(run.log))),
         **(more or {}),
     }
     return Database([run.log for run in runs], tables, partial(_histories, runs))

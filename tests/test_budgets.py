@@ -30,9 +30,9 @@ def costly(request):
 def test_max_calls_is_exact_at_concurrency_16(serve, limit):
     server = serve(costly)
     access = {"base_url": server.url, "concurrency": 16}
-    with pytest.raises(simledger.Stopped, match="--max-calls"):
+    with pytest.raises(simledger.Stopped, match="max_calls="):
         simledger.record(wide(max_tokens=5), name="a", model="m", max_calls=limit, **access)
-    with pytest.raises(simledger.Stopped, match="--max-calls"):
+    with pytest.raises(simledger.Stopped, match="max_calls="):
         simledger.resume("a", **access)
     assert len(server.requests) == limit
     assert simledger.resume("a", max_calls=40, **access).status == "finished"
@@ -58,11 +58,11 @@ def test_no_dollar_budget_is_passed(serve, params):
     def billed():
         return sum(20 + request["max_tokens"] for request in server.requests) / 1000
 
-    with pytest.raises(simledger.Stopped, match="--budget"):
+    with pytest.raises(simledger.Stopped, match="budget="):
         simledger.record(wide(**params), name="a", model="m", prices=PRICES, budget=0, **access)
     assert not server.requests
     for budget in (10, None, 30):
-        with pytest.raises(simledger.Stopped, match="--budget"):
+        with pytest.raises(simledger.Stopped, match="budget="):
             simledger.resume("a", budget=budget, **access)
         assert (budget or 10) - 4.5 < billed() <= (budget or 10)
     assert simledger.resume("a", budget=1000, **access).cost == pytest.approx(billed())
@@ -79,7 +79,7 @@ def test_calls_that_cost_less_than_their_ceiling_make_room(serve):
 def test_a_call_of_unknown_cost_counts_at_its_ceiling(serve, monkeypatch, response):
     monkeypatch.setattr("simledger.engine.gateway.dispatcher.FIRST_BACKOFF_S", 0.001)
     server = serve(lambda request: response)
-    with pytest.raises(simledger.Stopped, match="--budget"):
+    with pytest.raises(simledger.Stopped, match="budget="):
         simledger.record(
             wide(max_tokens=1000), model="m", prices=PRICES, budget=5, base_url=server.url
         )

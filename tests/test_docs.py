@@ -3,7 +3,9 @@
 `sh` and `python` blocks run in order. A block with `title="FILE"` is written to that file.
 """
 
+import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -20,13 +22,26 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
+def any_model(request):
+    """Answers the examples' prompts, differently for each seed."""
+    luck = random.Random(request.get("seed"))
+    asked = json.dumps(request)
+    if "exactly one of" in asked:
+        return luck.choice(["Yes.", "no"])
+    price = round(luck.uniform(1.5, 2.0) - 0.2 * ("sells more" in asked), 2)
+    return json.dumps({"plan": "Follow the rival.", "price": price, "amount": luck.randint(1, 50)})
+
+
 def examples_of(page):
     blocks = BLOCK.findall(page.read_text("utf-8"))
     return [block for block in blocks if block[1] or block[0] in ("sh", "python")]
 
 
 @pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
-def test_the_examples_run(page, monkeypatch):
+def test_the_examples_run(page, monkeypatch, serve):
+    monkeypatch.setenv("NEAR_URL", serve(any_model).url)
+    monkeypatch.setenv("FAR_URL", serve(any_model).url)
+    monkeypatch.setenv("FAR_KEY", "far-0123456789")
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = ModuleType("notebook")

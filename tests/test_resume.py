@@ -143,7 +143,7 @@ def test_cleanup_code_logs_nothing_when_a_run_stops():
 
     with pytest.raises(simledger.Stopped, match="interrupted"):
         simledger.record(tidy, name="a")
-    with pytest.raises(simledger.Stopped, match="--max-calls"):
+    with pytest.raises(simledger.Stopped, match="max_calls="):
         simledger.resume("a", max_calls=1)
     assert simledger.resume("a", max_calls=2).head == simledger.record(tidy).head
 

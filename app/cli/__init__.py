@@ -34,6 +34,7 @@ for command in (
     auditing.replay,
     auditing.verify,
     auditing.why,
+    auditing.label,
     auditing.diff,
     reading.sql,
     reading.state,

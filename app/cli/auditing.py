@@ -1,23 +1,34 @@
-"""The commands that check and explain a run: replay, verify, why and diff."""
+"""The commands that check and explain a run: replay, verify, why, label and diff."""
 
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
+import msgspec
 from typer import Argument, Exit, Option
 
-from simledger import api
+from simledger import api, labelling
 from simledger.cli import options as flags
-from simledger.cli.displays import say_comparison, say_differences, say_explanation
+from simledger.cli.displays import (
+    say_comparison,
+    say_effects,
+    say_explanation,
+    say_fork_estimate,
+    say_labels,
+    say_what_if,
+)
 from simledger.cli.options import Format, models_from
-from simledger.cli.study_displays import say_audit
-from simledger.cli.studying import study_called
+from simledger.cli.study_displays import StudyFormat, say_audit, say_estimate
+from simledger.cli.studying import study_progress
 from simledger.cli.terminal import progress, say, say_json, say_table
 from simledger.events.errors import BadInput
+from simledger.replay.forks import ForkEstimate
 from simledger.replay.store import Store
-from simledger.studies import Study, replay_study, verify_study
+from simledger.studies import Study, find_study, replay_study, verify_study
 from simledger.studies.audit import StudyAudit
+from simledger.studies.estimating import Estimate
+from simledger.studies.what_ifs import Effects
 
 RunOrStudy = Annotated[
     str, Argument(metavar="RUN", help="A run's name or path, or a study's name.")
@@ -32,7 +43,7 @@ def replay(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Run the code again with no model, and compare every byte."""
-    if study := study_called(run, store):
+    if study := find_study(run, store):
         if out:
             raise BadInput("--out writes one log. Name one of the study's runs.")
         with redirect_stdout(sys.stderr):
@@ -56,7 +67,7 @@ def verify(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Check a run's chain, ending and invariants."""
-    if study := study_called(run, store):
+    if study := find_study(run, store):
         _end_audit(study, verify_study(study, head=head, scenario=scenario), "are sound", format)
     report = api.verify(run, head=head, scenario=scenario, store=store)
     if format is Format.JSON:
@@ -76,45 +87,108 @@ def verify(
 def why(
     options: dict[str, Any],
     run: flags.RunArgument,
-    subject: Annotated[str, Argument(help="An event's seq, or an edit's or an agent's id.")],
+    subject: Annotated[
+        str | None, Argument(help="An event's seq, or an edit's or an agent's id.")
+    ] = None,
     what_if: Annotated[
         bool, Option("--what-if", help="Fork with the decision reversed, and compare the results.")
     ] = False,
+    samples: Annotated[
+        int | None,
+        Option(metavar="N", help="Continue N times each way, for an effect with an interval."),
+    ] = None,
+    reply: Annotated[
+        str | None, Option(metavar="TEXT", help="What the call should have said instead.")
+    ] = None,
+    measure: Annotated[
+        list[str] | None, Option(metavar="NAME[=SQL]", help="Measure this. May be repeated.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the what-if's cost.")] = False,
+    workers: flags.WorkersFlag = None,
+    cluster: flags.ClusterFlag = None,
     name: flags.NameFlag = None,
     scenario: flags.ScenarioFlag = None,
     model: flags.ModelFlag = None,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
-    """Explain an event, an edit or an agent from the evidence."""
-    recorded = api.load(run, store=store)
-    explanation, other = api.why(recorded, subject, scenario=scenario), None
-    if what_if and not explanation.disagreements:
-        with progress() as show:
-            options["progress"] = show
+    """Explain an event, an edit or an agent, or measure what it caused."""
+    if not what_if and (subject is None or samples is not None or reply or measure or dry_run):
+        raise BadInput(
+            "Give an event's seq or an id to explain. To measure effects, add --what-if."
+        )
+    recorded, other = api.load(run, store=store), None
+    explanation = None if subject is None else api.why(recorded, subject, scenario=scenario)
+    disagreements = explanation.disagreements if explanation else ()
+    if what_if and not disagreements:
+        with (progress if samples is None else study_progress)() as show:
             other = api.what_if(
                 recorded,
                 subject,
+                samples=samples,
+                reply=reply,
+                measure=measure,
                 name=name,
                 scenario=scenario,
                 model=models_from(model),
+                workers=workers,
+                cluster=cluster,
+                dry_run=dry_run,
                 store=Store(store).path,
+                progress=show,
                 **options,
             )
     if format is Format.JSON:
-        fields = {field: getattr(explanation, field) for field in explanation.__struct_fields__}
+        fields = msgspec.structs.asdict(explanation) if explanation else {}
         say_json(fields | ({"what_if": other} if other else {}))
-    else:
+        raise Exit(1 if disagreements else 0)
+    if explanation:
         say_explanation(explanation)
-        if other:
-            say(f"\nWhat if: {other.reversal}", "bold")
-            say(
-                f"The fork {other.comparison.b} reused {other.reused:,} replies "
-                f"and asked for {other.new:,}."
-            )
-            say_differences("Results", other.comparison.results, other.comparison)
-            say(other.caveat)
-    raise Exit(1 if explanation.disagreements else 0)
+    if isinstance(other, Estimate):
+        say_estimate(other, StudyFormat.TEXT)
+    elif isinstance(other, ForkEstimate):
+        say_fork_estimate(other, format)
+    elif other:
+        (say_effects if isinstance(other, Effects) else say_what_if)(other)
+    raise Exit(1 if disagreements else 0)
+
+
+@flags.asking_models
+def label(
+    options: dict[str, Any],
+    run: RunOrStudy,
+    name: Annotated[str, Option("--name", metavar="NAME", help="The label's name in SQL.")],
+    ask: Annotated[str, Option(metavar="TEXT", help="The question about each call.")],
+    model: Annotated[str, Option("--model", metavar="NAME", help="The model that labels.")],
+    choices: Annotated[
+        str | None, Option(metavar="yes,no", help="The answers allowed. Else free text.")
+    ] = None,
+    where: Annotated[str, Option(metavar="SQL", help="A condition on the calls view.")] = "true",
+    show: Annotated[
+        str, Option(metavar="PARTS", help="What the model sees. It may include prompt.")
+    ] = "reasoning,reply,tool_calls",
+    against: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own labels, to report the agreement.")
+    ] = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Have a model label chosen calls of a run or a study."""
+    question: dict[str, Any] = {
+        "name": name,
+        "ask": ask,
+        "choices": choices or (),
+        "where": where,
+        "show": show,
+    }
+    with progress() as options["progress"]:
+        labels = labelling.label(
+            run, model=model, against=against, store=store, **question, **options
+        )
+    if format is Format.JSON:
+        say_json(msgspec.structs.asdict(labels) | {"model_labelled": True})
+    else:
+        say_labels(labels)
 
 
 def diff(

@@ -10,11 +10,13 @@ from simledger.engine.gateway.models import RULES
 from simledger.engine.gateway.options import Meter, dollars
 from simledger.engine.gateway.requests import DEFAULT_ROLE
 from simledger.events.core import LlmCalled
-from simledger.replay.comparison import Comparison, Differences
+from simledger.labelling import Labels
+from simledger.replay.comparison import Comparison, Differences, WhatIf
 from simledger.replay.differences import flattened
 from simledger.replay.explanation import Explanation
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
+from simledger.studies.what_ifs import Effects
 
 _MAX_LEAVES = 12  # of one result, before it is left to --format json
 _MAX_DIFFERENCES = 30
@@ -123,6 +125,29 @@ def say_explanation(explanation: Explanation) -> None:
     if explanation.disagreements:
         say("\nThe log disagrees with its own evidence", "bold red")
         say("\n".join(explanation.disagreements), indent=2)
+
+
+def say_what_if(what_if: WhatIf) -> None:
+    comparison = what_if.comparison
+    say(f"\nWhat if: {what_if.reversal}", "bold")
+    say(f"The fork {comparison.b} reused {what_if.reused:,} replies and asked for {what_if.new:,}.")
+    say_differences("Results", comparison.results, comparison)
+    say(what_if.caveat)
+
+
+def say_effects(effects: Effects) -> None:
+    say(f"\n{effects.title}", "bold")
+    say_table(effects.table(), indent=2)
+    say(effects.note)
+
+
+def say_labels(labels: Labels) -> None:
+    say(labels.title, "bold")
+    say_table(labels.table(), indent=2)
+    if agreement := labels.agreement:
+        say(agreement.in_words, "bold cyan")
+        say_table(agreement.pairs, indent=2)
+    say(f"{dollars(labels.cost)}, in {', '.join(labels.runs)}. The `labels` view joins to `calls`.")
 
 
 def say_comparison(comparison: Comparison) -> None:

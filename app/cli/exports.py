@@ -14,7 +14,8 @@ from simledger.cli.terminal import json_text, printable, say, say_table
 from simledger.events.errors import BadInput
 
 if TYPE_CHECKING:
-    from simledger.projections.database import Database, Rows
+    from simledger.projections.database import Database
+    from simledger.projections.rows import Cursor
 
 MAX_TABLE_ROWS = 1000
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
@@ -56,7 +57,7 @@ def spreadsheet_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def _print(rows: "Rows", format: RowFormat, to_file: bool) -> None:
+def _print(rows: "Cursor", format: RowFormat, to_file: bool) -> None:
     if format is RowFormat.JSON:
         separator = "[\n"
         for row in rows:

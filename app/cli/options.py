@@ -51,6 +51,10 @@ ModelFlag = Annotated[
 EmbedderFlag = Annotated[
     str | None, _option("--embedder", "NAME", "lexical, all-MiniLM-L6-v2, or one on a server.")
 ]
+WorkersFlag = Annotated[int | None, _option("--workers", "N", "Cells at once. Else one a core.")]
+ClusterFlag = Annotated[
+    str | None, _option("--cluster", "ADDRESS", "Run the cells on this Dask scheduler.")
+]
 OrderFlag = Annotated[
     ReplyOrder | None,
     Option(case_sensitive=False, help="In which replies reach the scenario. Else request."),

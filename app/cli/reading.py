@@ -12,6 +12,7 @@ from simledger.cli import options as flags
 from simledger.cli.displays import say_headline, say_results
 from simledger.cli.exports import RowFormat, export, format_for
 from simledger.cli.options import Format
+from simledger.cli.study_displays import StudyFormat, write_results
 from simledger.cli.terminal import cell, json_text, printable, say, say_fields, say_json, say_table
 from simledger.definition import Scenario
 from simledger.engine.gateway.options import dollars
@@ -20,7 +21,7 @@ from simledger.events.errors import SimledgerError
 from simledger.projections.usage import Usage
 from simledger.replay.differences import flattened
 from simledger.replay.store import Store, check_output
-from simledger.studies import study_names
+from simledger.studies import Study, find_study, study_names
 
 _MAX_SKIPPED = 5
 
@@ -31,7 +32,7 @@ def sql(
     query: Annotated[str, Argument(help="DuckDB's SQL. `SHOW TABLES` lists the views.")],
     run: Annotated[
         list[str] | None,
-        Option("--run", metavar="RUN", help="Query only this run. May be repeated."),
+        Option("--run", metavar="RUN", help="Query only this run or study. May be repeated."),
     ] = None,
     format: Annotated[
         RowFormat | None, Option(case_sensitive=False, help="Else by --out's suffix, else a table.")
@@ -43,9 +44,11 @@ def sql(
     """Query the store's runs, live ones too."""
     chosen = format_for(out, format)
     if out:
-        check_output(out, *map(Store(store).open, run or ()))
+        check_output(out, *api.runs_in(run or (), store))
     with api.database(store, run or None, scenario) as database:
         export(database, query, chosen, out)
+    if database.has_built("labels") and "labels" in query.lower():
+        print("The values in `labels` are model-labelled.", file=sys.stderr)
     for reason in database.skipped[:_MAX_SKIPPED]:
         print(printable(f"Its own histories are not listed. {reason}"), file=sys.stderr)
 
@@ -102,6 +105,9 @@ def show(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Describe one run: its settings, usage, events and results."""
+    if study := find_study(run, store, scenario):
+        write_results(study, study.rows(), StudyFormat(format), None)
+        return
     recorded = api.load(run, store=store)
     source = recorded.metadata and recorded.metadata.source
     noted = None if scenario or not source else source.projections
@@ -135,19 +141,30 @@ def show(
 
 
 def pack(
-    run: flags.RunArgument,
+    run: Annotated[str, Argument(metavar="RUN", help="A run or a study.")],
     out: OutFlag = None,
+    with_source: Annotated[
+        bool, Option("--with-source", help="Add a study's scenario file, for its replay.")
+    ] = False,
+    scenario: Annotated[
+        Path | None, Option(metavar="FILE", help="The scenario file to add, if it has moved.")
+    ] = None,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
-    """Write a run as one small file that every reading command accepts."""
-    recorded = api.load(run, store=store)
-    path = api.pack(recorded, out)
+    """Write a run or a study as one small file that every reading command accepts."""
+    recorded = find_study(run, store) or api.load(run, store=store)
+    path = api.pack(recorded, out, source=scenario or with_source)
+    count = (
+        f"{len(recorded.cells):,} cells"
+        if isinstance(recorded, Study)
+        else f"{len(recorded):,} events"
+    )
     size = path.stat().st_size
     if format is Format.JSON:
         say_json({"path": str(path), "bytes": size, "head": recorded.head})
     else:
-        say(f"{path}: {size:,} bytes, {len(recorded):,} events\nhead {recorded.head}")
+        say(f"{path}: {size:,} bytes, {count}\nhead {recorded.head}")
 
 
 def scenarios(

@@ -81,7 +81,7 @@ def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
     for problem in dict.fromkeys(row.problem for row in estimate.conditions if row.problem):
         say(f"A rehearsal with the rule-based players gave no estimate. {problem}", "red")
     say(
-        "No server was asked. The counts come from one rule-based run of each condition, "
+        f"No server was asked. The counts come from {estimate.basis}, "
         f"at {BYTES_PER_TOKEN} bytes a token."
     )
     if estimate.usd_at_caps:

@@ -21,7 +21,6 @@ from simledger.cli.study_displays import (
 )
 from simledger.engine.gateway.options import dollars
 from simledger.events.errors import BadInput
-from simledger.replay.store import Store
 from simledger.studies.manifest import Progress
 from simledger.studies.planning import Changes
 from simledger.studies.sweeping import StudyStopped
@@ -44,12 +43,8 @@ def sweep(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only list the cells, and estimate their cost.")
     ] = False,
-    workers: Annotated[
-        int | None, Option(metavar="N", help="Cells at once. Else one for each core.")
-    ] = None,
-    cluster: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run the cells on this Dask scheduler.")
-    ] = None,
+    workers: flags.WorkersFlag = None,
+    cluster: flags.ClusterFlag = None,
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The study's name. Else its file's.")
     ] = None,
@@ -60,6 +55,9 @@ def sweep(
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
     order: flags.OrderFlag = None,
+    reuse: Annotated[
+        str | None, Option(metavar="STUDY", help="Take its replies, and buy only new requests.")
+    ] = None,
     retry_failed: Annotated[
         bool, Option("--retry-failed", help="Run failed cells again, with their paid replies.")
     ] = False,
@@ -82,6 +80,7 @@ def sweep(
             estimate = studies.estimate(
                 study,
                 workers=workers,
+                reuse=reuse,
                 retry_failed=retry_failed,
                 store=store,
                 base_url=options["base_url"],
@@ -92,11 +91,12 @@ def sweep(
         say_estimate(estimate, chosen)
         return
     try:
-        with _progress() as show:
+        with study_progress() as show:
             swept = studies.sweep(
                 study,
                 workers=workers,
                 cluster=cluster,
+                reuse=reuse,
                 retry_failed=retry_failed,
                 store=store,
                 progress=show,
@@ -113,38 +113,30 @@ def sweep(
 
 
 def results(
-    study: Annotated[str, Argument(help="A study in the store.")],
+    study: Annotated[str, Argument(help="A study in the store, or its pack.")],
     measure: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Show this measure. May be repeated.")
+        list[str] | None,
+        Option(
+            metavar="NAME[=SQL]", help="Show this result, or this query's number. May be repeated."
+        ),
     ] = None,
     baseline: Annotated[
         list[str] | None, Option(metavar="FACTOR=V", help="Compare with this. May be repeated.")
     ] = None,
+    scenario: flags.ScenarioFlag = None,
     store: flags.StoreFlag = None,
     format: TableFormatFlag = None,
     out: OutFlag = None,
 ) -> None:
     """Print a study's table as it stands, running nothing."""
     chosen = format_for(out, format)
-    opened = studies.load_study(_name_in(study, store) or study, store=store)
+    opened = studies.load_study(study, store=store, scenario=scenario)
     where = dict(split(each, "--baseline", "FACTOR=VALUE") for each in baseline or ())
     write_results(opened, opened.rows(measure, where), chosen, out)
 
 
-def study_called(text: str, store: Path | None) -> studies.Study | None:
-    """For the commands that take a run or a study. A run comes first."""
-    name = None if text in Store(store) else _name_in(text, store)
-    return None if name is None else studies.load_study(name, store=store)
-
-
-def _name_in(text: str, store: Path | None) -> str | None:
-    """A study's file stands for the study that is named after it."""
-    name = Path(text).stem if text.lower().endswith(".toml") else text
-    return name if name in studies.study_names(store) else None
-
-
 @contextmanager
-def _progress() -> Iterator[Callable[[Progress], None]]:
+def study_progress() -> Iterator[Callable[[Progress], None]]:
     """A live line on stderr, or a plain one every ten seconds."""
     from rich.console import Console
 

@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from simledger import reporting
 from simledger.cli import options as flags
-from simledger.cli.studying import study_called
 from simledger.cli.terminal import say
 
 SubjectArgument = Annotated[
@@ -40,10 +39,9 @@ def figures(
 ) -> None:
     """Save a run's or a study's figures as SVG, PNG or PDF."""
     formats = format or [ImageFormat.SVG]
-    subject = study_called(run, store) or run
     with redirect_stdout(sys.stderr):
         paths = reporting.save_figures(
-            subject, out, names=names, formats=formats, scenario=scenario, store=store
+            run, out, names=names, formats=formats, scenario=scenario, store=store
         )
     say("\n".join(map(str, paths)))
 
@@ -56,9 +54,7 @@ def report(
 ) -> None:
     """Write a run or a study as one page that opens offline."""
     with redirect_stdout(sys.stderr):
-        path = reporting.report(
-            study_called(run, store) or run, out, scenario=scenario, store=store
-        )
+        path = reporting.report(run, out, scenario=scenario, store=store)
     say(f"{path}: {path.stat().st_size:,} bytes")
 
 

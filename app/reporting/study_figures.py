@@ -3,8 +3,10 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from simledger.events.errors import BadInput
 from simledger.reporting.drawing import Figure
-from simledger.studies.manifest import text_of
+from simledger.studies.manifest import Plot, text_of
+from simledger.studies.measures import uses_labels
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin
@@ -19,15 +21,48 @@ Points = list[dict[str, Any]]
 
 
 def figures_of(study: "Study") -> dict[str, Figure]:
-    figures = {}
+    figures: dict[str, Figure] = {}
     for plot in study.plots:
-        if points := study.points(plot):
-            name = f"{plot.y}-by-{plot.x}" + (f"-and-{plot.colour}" if plot.colour else "")
+        name = f"{plot.y}-by-{plot.x}" + (f"-and-{plot.colour}" if plot.colour else "")
+        name += f"-{len(figures) + 1}" * (name in figures)
+        if plot.query is not None and study.progress.get("finished"):
+            figures[name] = Figure(name, _band_caption(study, plot), partial(_bands, study, plot))
+        elif plot.query is None and (points := study.points(plot)):
             chart = partial(
                 _means, points, _title(plot.x), _title(plot.y), _series_title(study, points)
             )
             figures[name] = Figure(name, _caption(study, points, plot.x, plot.y), chart)
     return figures
+
+
+def _band_caption(study: "Study", plot: Plot) -> str:
+    caption = (
+        f"Mean {_words(plot.y)} by {_words(plot.x)} across seeds, with the model {study.models}. "
+        "Bands are 95% Student t intervals at each point."
+    )
+    caption += " The values are model-labelled." * uses_labels(plot.query)
+    return caption + " Not every run of the study has finished." * (study.status != "finished")
+
+
+def _bands(study: "Study", plot: Plot) -> "TopLevelMixin":
+    import altair as alt
+
+    points = study.curves(plot)
+    if not points:
+        raise BadInput("Its query gives no rows with numbers.")
+    series = list(dict.fromkeys(point["series"] for point in points))
+    factors = {name for condition in study.conditions for name in condition.factors}
+    title = _title(min(factors)) if len(factors - {"name"}) == len(factors) == 1 else None
+    legend = {"title": title, "labelLimit": 400} if len(series) > 1 else None
+    colour = {"field": "series", "type": "nominal", "scale": {"domain": series}, "legend": legend}
+    x = {"field": "x", "type": "quantitative", "title": _title(plot.x)}
+    base = alt.Chart({"values": points}).encode(
+        x=x | {"scale": {"zero": False, "nice": False}}, color=colour
+    )
+    y = {"type": "quantitative", "title": _title(plot.y), "scale": {"zero": False}}
+    band = base.mark_area(opacity=0.18).encode(y=y | {"field": "low"}, y2="high:Q")
+    chart: TopLevelMixin = alt.layer(band, base.mark_line().encode(y=y | {"field": "mean"}))
+    return chart
 
 
 def _caption(study: "Study", points: Points, x: str, y: str) -> str:
@@ -42,6 +77,8 @@ def _caption(study: "Study", points: Points, x: str, y: str) -> str:
         caption += (
             f" Left out, for want of a value: {absent} of {len(study.conditions)} conditions."
         )
+    if uses_labels(study.definitions.get(y)):
+        caption += " The values are model-labelled."
     if study.status != "finished":
         caption += " Not every run of the study has finished."
     return caption

@@ -12,10 +12,10 @@ from typing import Any
 
 from simledger.definition import Scenario
 from simledger.events.core import LlmCalled
-from simledger.events.errors import BadInput, SimledgerError
+from simledger.events.errors import SimledgerError
 from simledger.events.shared import AdviceAdopted, AgentBorn, DecisionMade, EditAdopted
 from simledger.projections.usage import Usage
-from simledger.registry import ScenarioName, projections_of, scenario_at_hand
+from simledger.registry import ScenarioName, scenario_at_hand, with_projections
 from simledger.replay.checks import verify_run
 from simledger.replay.explanation import Explanation
 from simledger.replay.recording import Recording
@@ -25,7 +25,7 @@ from simledger.reporting import study_figures
 from simledger.reporting.drawing import Figure, FigureFailed
 from simledger.reporting.faults import blaming
 from simledger.reporting.html import environment
-from simledger.studies import Study, load_study, study_names
+from simledger.studies import Study, find_study
 
 MAX_EXPLAINED = 2000
 _MAX_CALLS_QUOTED = 2  # with one adoption
@@ -41,12 +41,7 @@ class RunSubject:
     def of(cls, run: Recording, given: ScenarioName | None) -> "RunSubject":
         len(run)  # checks the chain, so that damage is not blamed on a figure
         scenario, why_not = scenario_at_hand(run, given)
-        run = copy(run)
-        run.projections = lambda _: (
-            projections_of(scenario).values(),
-            why_not,
-        )  # for a figure's SQL
-        return cls(run, scenario, why_not)
+        return cls(with_projections(copy(run), scenario), scenario, why_not)  # for a figure's SQL
 
     @property
     def name(self) -> str:
@@ -144,15 +139,9 @@ class StudySubject:
 def subject_of(
     name: RunName | Study, scenario: ScenarioName | None, store: StorePath
 ) -> RunSubject | StudySubject:
-    if isinstance(name, Study):
-        return StudySubject(name)
-    try:
-        run = Store(store).open(name)
-    except BadInput:
-        if str(name) not in study_names(store):
-            raise
-        return StudySubject(load_study(str(name), store=store))
-    return RunSubject.of(run, scenario)
+    if study := find_study(name, store, scenario):
+        return StudySubject(study)
+    return RunSubject.of(Store(store).open(name), scenario)  # type: ignore[arg-type]
 
 
 def _rendered(template: str, subject: RunSubject | StudySubject, **context: Any) -> str:

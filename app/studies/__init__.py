@@ -3,12 +3,13 @@
 from simledger.studies.audit import replay_study, verify_study
 from simledger.studies.estimating import estimate
 from simledger.studies.manifest import study_names
-from simledger.studies.study import Study, load_study
+from simledger.studies.study import Study, find_study, load_study
 from simledger.studies.sweeping import sweep
 
 __all__ = [
     "Study",
     "estimate",
+    "find_study",
     "load_study",
     "replay_study",
     "study_names",

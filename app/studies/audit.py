@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import msgspec
 
+from simledger.definition import Scenario
 from simledger.events.errors import DamagedLog, Diverged
-from simledger.registry import ScenarioName, find, scenario_at_hand, scenario_of
+from simledger.registry import ScenarioName, find_beside, scenario_at_hand, scenario_of
 from simledger.replay import runner
 from simledger.replay.checks import Check, head_check, verify_run
 from simledger.replay.planning import job_of
@@ -35,7 +36,7 @@ class StudyAudit(msgspec.Struct, frozen=True):
 
 def replay_study(study: Study, scenario: ScenarioName | None = None) -> StudyAudit:
     """Run each cell's code again with no model, and compare every byte."""
-    given = None if scenario is None else find(scenario, study.scenario)
+    given = _given(study, scenario)
 
     def replay(run: Recording) -> list[Check]:
         runner.replay(run, job_of(scenario_of(run, given), run))
@@ -48,14 +49,22 @@ def verify_study(
     study: Study, *, head: str | None = None, scenario: ScenarioName | None = None
 ) -> StudyAudit:
     """Check each cell's chain, ending and invariants, and that it is the run that was planned."""
-    given = None if scenario is None else find(scenario, study.scenario)
+    given = _given(study, scenario)
 
     def verify(run: Recording) -> list[Check]:
         found, why_not = scenario_at_hand(run, given)
         invariants = found.invariants if found else ()
-        return verify_run(run.reread(cached=False), invariants, why_not, None).checks
+        return verify_run(
+            run.reread(cached=False, may_be_cut=True), invariants, why_not, None
+        ).checks
 
     return _audit(study, "chain", verify, [] if head is None else [head_check(study.head, head)])
+
+
+def _given(study: Study, scenario: ScenarioName | None) -> Scenario | None:
+    return (
+        None if scenario is None else find_beside(scenario, study.scenario, study.folder.store.path)
+    )
 
 
 def _audit(

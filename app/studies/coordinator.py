@@ -14,6 +14,8 @@ from simledger.engine.gateway.journal import Spent
 from simledger.engine.gateway.limiter import Limiter, LimiterSession, Message
 from simledger.engine.gateway.options import Meter, Options
 from simledger.events.errors import SimledgerError
+from simledger.replay import runner
+from simledger.studies import history
 from simledger.studies.executors import INTERRUPTED, Executor, Link
 from simledger.studies.manifest import Account, Cell, Progress, StudyFolder
 from simledger.studies.planning import Plan
@@ -110,13 +112,32 @@ class Coordinator:
 
     def _hand_out(self) -> None:
         while self._waiting and not self._halt and len(self._running) < self._executor.size():
-            cell = self._waiting.popleft()
+            if (cell := self._next_cell()) is None:
+                return
             running = _RunningCell(cell, self._limiter, self._thread, self._before_granting)
             if self._executor.is_remote:
                 self._away.append(running)
             setup, store = self._plan.setup_of(cell), self._folder.store
             task = CellTask(setup, store.path, cell.run, self._options)
             self._running[self._executor.submit(task, running)] = running
+
+    def _next_cell(self) -> Cell | None:
+        """The first that waits for no other cell. A fork's run is made here, with its journal."""
+        store, busy = self._folder.store, {each.cell.run for each in self._running.values()}
+        for cell in list(self._waiting):
+            parent = self._plan.parents.get(cell.run) if cell.run not in store else None
+            if parent and isinstance(parent.run, str):
+                if parent.run in busy or any(c.run == parent.run for c in self._waiting):
+                    continue
+                if parent.run not in store or not store.open(parent.run).ending:
+                    self._waiting.remove(cell)  # until a later sweep has finished its parent
+                    continue
+            self._waiting.remove(cell)
+            if parent:
+                fork, job = history.fork_for(self._plan, cell, store, self._options)
+                runner.create(store, cell.run, job, fork.router, fork.metadata, fork.entries())
+            return cell
+        return None
 
     def _before_granting(self) -> None:
         """Note it first, in case this process dies while the cell is away."""

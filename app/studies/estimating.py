@@ -19,6 +19,7 @@ from simledger.engine.gateway.routing import Router
 from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
 from simledger.events.log import text_of
+from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.sources import refuse_while_loading
@@ -26,6 +27,7 @@ from simledger.studies import history
 from simledger.studies.manifest import Cell, StudyFolder
 from simledger.studies.planning import Changes, Plan, plan_study
 from simledger.studies.spec import StudySource
+from simledger.studies.study import Study, load_study
 from simledger.studies.sweeping import executor_for
 from simledger.studies.tasks import CellTask, Setup
 
@@ -61,6 +63,7 @@ class Estimate(Cost):
     study: str
     cells: int
     conditions: list[ConditionEstimate]
+    basis: str = "one rule-based run of each condition"
 
 
 def estimate(
@@ -69,6 +72,7 @@ def estimate(
     workers: int | None = None,
     retry_failed: bool = False,
     store: StorePath = None,
+    reuse: str | Study | None = None,
     base_url: str | None = None,
     models: Any = None,
     prices: Mapping[str, tuple[float, float]] | None = None,
@@ -78,6 +82,8 @@ def estimate(
     refuse_while_loading()
     options = Options(base_url=base_url, models=models, prices=prices or {})
     plan = plan_study(study, changes, options)
+    if reuse is not None:
+        plan = history.reusing(plan, load_study(reuse, store=store))
     return estimate_plan(plan, Store(store), options, workers, retry_failed)
 
 
@@ -95,7 +101,14 @@ def estimate_plan(
         if run is None or run.ending is None or (retry_failed and run.ending == "failed"):
             rows[cell.condition].to_run += 1
             firsts.setdefault(cell.condition, cell)
-    rehearsed = _rehearse(plan, folder, list(firsts.values()), workers)
+    if plan.manifest.interventions:
+        rehearsed = _after_the_event(plan)
+    else:
+        rehearsed = _rehearse(plan, folder, list(firsts.values()), workers)
+        for condition, cell in firsts.items():
+            if cell.run in plan.parents and isinstance(usage := rehearsed[condition], dict):
+                fork, job = history.fork_for(plan, cell, store, options)
+                rehearsed[condition] = _share_of(usage, fork.estimate(job))
     for row in rows.values():
         usage = rehearsed.get(row.condition, {})
         if isinstance(usage, str):
@@ -108,6 +121,8 @@ def estimate_plan(
         return None if None in values else sum(values)
 
     totals = {field: total(field) for field in Cost.__struct_fields__}
+    if plan.manifest.interventions:
+        totals["basis"] = "the run's own calls after the event"
     return Estimate(plan.name, len(plan.manifest.cells), list(rows.values()), **totals)
 
 
@@ -131,15 +146,33 @@ def _rehearse(
     return found
 
 
+def _after_the_event(plan: Plan) -> dict[str, Usage | str]:
+    """A what-if's arm is taken to ask as much as its run did after the event, and share none."""
+    [run] = {each.run for each in plan.parents.values() if isinstance(each.run, Recording)}
+    return {
+        condition: _usage_of(run, setup, setup.started.reseeds[-1][0] + 1)
+        for condition, setup in plan.setups.items()
+    }
+
+
+def _share_of(usage: Usage, fork: ForkEstimate) -> Usage:
+    share = fork.bought / max(1, fork.bought + fork.kept) if fork.is_complete else 1
+    scaled = {
+        role: Counter({name: round(count * share) for name, count in counts.items()})
+        for role, counts in usage.items()
+    }
+    return {role: counts for role, counts in scaled.items() if counts["calls"]}
+
+
 def _free(setup: Setup) -> Setup:
     """The settings stay those of the real model, though the scenario may have others for rules."""
     router = Router.of({}, LEXICAL, Options())
     return replace(setup, started=router.logged_in(setup.started, "request"), models=router.models)
 
 
-def _usage_of(run: Recording, setup: Setup) -> Usage:
+def _usage_of(run: Recording, setup: Setup, start: int = 0) -> Usage:
     router, usage = Router(setup.models, Options()), defaultdict[str, Counter[str]](Counter)
-    for record in run.events(LlmCalled):
+    for record in run.events(LlmCalled, start=start):
         call = record.data
         schema = "" if call.schema is None else encode(run[call.schema].data["schema"]).decode()
         prompt = sum(map(_tokens_in, run.conversation(record.seq)))
@@ -147,7 +180,7 @@ def _usage_of(run: Recording, setup: Setup) -> Usage:
         tokens = {"in": prompt + _tokens(schema), "out": min(_tokens(call.text), cap), "cap": cap}
         usage[router.role_serving(call.role)].update(calls=1, **tokens)
     if EMBEDDER in router.served:
-        for embedded in run.events(TextEmbedded):
+        for embedded in run.events(TextEmbedded, start=start):
             usage[EMBEDDER].update({"calls": 1, "in": _tokens(embedded.data.text)})
     return usage
 

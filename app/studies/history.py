@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from simledger.engine.execute import Job
 from simledger.engine.gateway.journal import Journal
 from simledger.engine.gateway.options import Options
 from simledger.events.core import InputRead, RunStarted
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, DamagedLog
 from simledger.replay.differences import changed_leaves
-from simledger.replay.forks import inherited_from, is_reusable_in
+from simledger.replay.forks import Changes, Fork, inherited_from, is_reusable_in
 from simledger.replay.metadata import Metadata
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import Store
 from simledger.studies.manifest import Cell, StudyFolder, digest_of, text_of
-from simledger.studies.planning import Plan
+from simledger.studies.planning import Parent, Plan
+from simledger.studies.study import Study
 from simledger.studies.tasks import CellTask
 
 if TYPE_CHECKING:
@@ -48,6 +50,29 @@ def fitted(plan: Plan, folder: StudyFolder) -> Plan:
     return replace(
         plan, manifest=msgspec.structs.replace(plan.manifest, cells=cells, retired=retired)
     )
+
+
+def reusing(plan: Plan, old: Study) -> Plan:
+    """Each cell becomes a fork of the old study's cell of the same condition and seed."""
+    if old.name == plan.name:
+        raise BadInput(f"{old.name} is never overwritten. Name the new study with --name.")
+    by_key = {key: c.run for c in old.manifest.cells for key in (c.digest, (c.condition, c.seed))}
+    parents = {}
+    for cell in plan.manifest.cells:
+        name = by_key.get(cell.digest) or by_key.get((cell.condition, cell.seed))
+        if name and (run := old.run(name)):
+            parents[cell.run] = Parent(run, Changes())
+    if not parents:
+        raise BadInput(f"{old.name} has no run with any of this study's conditions and seeds.")
+    return replace(plan, parents=parents)
+
+
+def fork_for(plan: Plan, cell: Cell, store: Store, options: Options) -> tuple[Fork, Job]:
+    parent, setup = plan.parents[cell.run], plan.setup_of(cell)
+    run = store.open(parent.run).reread(may_be_cut=True)
+    fork = Fork(run, setup.source, replace(parent.changes, models=setup.models), options)
+    inherited = {name: getattr(fork.started, name) for name in ("parent", "format_1_until")}
+    return fork, plan.scenario.job(msgspec.structs.replace(setup.started, **inherited), setup.files)
 
 
 def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | None]]:

@@ -14,14 +14,14 @@ import msgspec
 
 from simledger.engine.gateway.journal import write_whole
 from simledger.engine.gateway.options import Remembered
-from simledger.events.core import RunStarted
+from simledger.events.core import Origin, RunStarted
 from simledger.events.encoding import encode, encode_sorted
 from simledger.events.errors import DamagedLog
 from simledger.replay import locks
 from simledger.replay.store import Store, StorePath, is_name
 
-_STUDIES = ".studies"
-_MANIFEST, _ACCOUNT = "study.json", "account.json"
+STUDIES = ".studies"
+MANIFEST, _ACCOUNT = "study.json", "account.json"
 
 T = TypeVar("T")
 
@@ -48,11 +48,15 @@ class Cell(msgspec.Struct, frozen=True):
 
 
 class Plot(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`x` is a factor, a setting or a measure; `y` is a measure; `colour` is a factor."""
+    """`x` is a factor, a setting or a measure; `y` is a measure; `colour` is a factor.
+
+    With a `query`, which each cell answers, `x` and `y` are its columns, and `colour` may be one.
+    """
 
     x: str
     y: str
     colour: str | None = None
+    query: str | None = None
 
 
 class Published(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -70,6 +74,15 @@ class Paper(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     results: list[Published] = []
 
 
+class Intervention(msgspec.Struct, frozen=True):
+    """What a what-if's changed arm does differently, at event `seq` of `run`."""
+
+    run: str
+    head: str
+    seq: int
+    words: str
+
+
 class Manifest(msgspec.Struct, frozen=True):
     scenario: str
     conditions: list[Condition]
@@ -81,6 +94,7 @@ class Manifest(msgspec.Struct, frozen=True):
     paper: Paper | None = None
     overrides: dict[str, Any] = {}  # settings that were given beside the file
     retired: list[str] = []  # runs that were once cells. They count against the budget
+    interventions: list[Intervention] = []  # if it is a what-if's samples
 
 
 class Account(Remembered, frozen=True):
@@ -106,19 +120,19 @@ class StudyFolder:
     def __init__(self, store: Store, name: str) -> None:
         self.store = store
         self.name = name
-        self.path = store.path / _STUDIES / name
+        self.path = store.path / STUDIES / name
 
     def exists(self) -> bool:
-        return is_name(self.name) and (self.path / _MANIFEST).is_file()
+        return is_name(self.name) and (self.path / MANIFEST).is_file()
 
     def manifest(self) -> Manifest:
-        return self._read(_MANIFEST, Manifest)
+        return self._read(MANIFEST, Manifest)
 
     def account(self) -> Account:
         return self._read(_ACCOUNT, Account) if (self.path / _ACCOUNT).exists() else Account()
 
     def write(self, content: Manifest | Account) -> None:
-        path = self.path / (_MANIFEST if isinstance(content, Manifest) else _ACCOUNT)
+        path = self.path / (MANIFEST if isinstance(content, Manifest) else _ACCOUNT)
         write_whole(path, [msgspec.json.format(encode(content)), b"\n"])
 
     @contextmanager
@@ -143,13 +157,15 @@ class StudyFolder:
 
 def study_names(store: StorePath = None) -> list[str]:
     runs = Store(store)
-    names = (manifest.parent.name for manifest in runs.path.glob(f"{_STUDIES}/*/{_MANIFEST}"))
+    names = (manifest.parent.name for manifest in runs.path.glob(f"{STUDIES}/*/{MANIFEST}"))
     return sorted(filter(is_name, names))
 
 
 def digest_of(started: RunStarted) -> str:
     """A cell is the same cell in any log format, and whichever run it took its replies from."""
-    started = msgspec.structs.replace(started, format=1, parent=None, format_1_until=0)
+    reply = started.parent.reply if started.parent else None
+    parent = Origin("", reply=reply) if reply else None
+    started = msgspec.structs.replace(started, format=1, parent=parent, format_1_until=0)
     return sha256(encode_sorted(started)).hexdigest()
 
 

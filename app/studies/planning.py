@@ -4,10 +4,10 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
@@ -21,8 +21,12 @@ from simledger.events.core import InputRead, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
 from simledger.registry import find, installed
+from simledger.replay import forks
 from simledger.replay.planning import new_job
+from simledger.replay.recording import Recording
 from simledger.replay.store import is_name
+from simledger.sources import MODULE_PREFIX
+from simledger.studies import measures as defined
 from simledger.studies import spec as specs
 from simledger.studies.manifest import Cell, Condition, Manifest, digest_of, label_of
 from simledger.studies.results import matching
@@ -43,12 +47,21 @@ class Changes(TypedDict, total=False):
     order: Order | None
 
 
+class Parent(NamedTuple):
+    """The run that a cell is a fork of. A name is another cell's, which must end first."""
+
+    run: Recording | str
+    changes: forks.Changes
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str
     scenario: Scenario
     manifest: Manifest
     setups: dict[str, Setup]  # by condition
+    parents: Mapping[str, Parent] = field(default_factory=dict)  # by the cell's run
+    measures: Mapping[str, Any] = field(default_factory=dict)  # these may be functions
 
     def setup_of(self, cell: Cell) -> Setup:
         return self.setups[cell.condition].with_seed(cell.seed)
@@ -89,13 +102,14 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
         model = models_text(job.started.models)
         conditions[label] = Condition(label, plain(choice.factors), model, job.started.config)
         cells += _cells_of(name, label, choice, setup)
+    measures = defined.parsed(spec.measures)
     manifest = Manifest(
-        *(scenario.name, list(conditions.values()), cells, spec.about, spec.measures),
+        *(scenario.name, list(conditions.values()), cells, spec.about, defined.texts_of(measures)),
         *(spec.baseline, spec.plots, spec.paper, plain(config)),
     )
     manifest = _with_dotted_factors(manifest)
     _check(manifest)
-    return Plan(name, scenario, manifest, setups)
+    return Plan(name, scenario, manifest, setups, {}, measures)
 
 
 def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
@@ -105,9 +119,20 @@ def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
         found = find(path)
         return found, path if ".py:" in path else f"{path}:{found.name}"
     found = find(given)
-    if found.name in installed() and find(found.name) is found:
-        return found, found.name
-    return found, given
+    return found, found.name if _is_installed(found) else given
+
+
+def address_of(scenario: Scenario) -> str | Scenario:
+    """The name by which another process finds a run's scenario, if there is one."""
+    if _is_installed(scenario):
+        return scenario.name
+    namespace = scenario.function.__globals__
+    is_loaded = str(namespace.get("__name__")).startswith(MODULE_PREFIX)
+    return f"{namespace['__file__']}:{scenario.name}" if is_loaded else scenario
+
+
+def _is_installed(scenario: Scenario) -> bool:
+    return scenario.name in installed() and find(scenario.name) is scenario
 
 
 def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
@@ -117,7 +142,11 @@ def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
         own = {models_text(specs.models_of(each.model or RULES)) for each in choices}
         is_own = not models or own == {models}
         name = stem if is_own else f"{stem}@{models.replace(', ', ',')}"
-        return name if is_name(name) and len(name.encode()) <= _MAX_NAME_BYTES else _slug(name)
+        return name if is_name(name) and len(name.encode()) <= _MAX_NAME_BYTES else slug(name)
+    return checked_name(name)
+
+
+def checked_name(name: str) -> str:
     if not is_name(name) or len(name.encode()) > _MAX_NAME_BYTES:
         raise BadInput(
             f"{name!r} cannot name a study. Start with a letter or digit, go on with those or "
@@ -161,14 +190,14 @@ def _with_dotted_factors(manifest: Manifest) -> Manifest:
 
 
 def _cells_of(study: str, label: str, choice: Choice, setup: Setup) -> list[Cell]:
-    stem = f"{study},{_slug(label)}" if choice.factors else study
+    stem = f"{study},{slug(label)}" if choice.factors else study
     return [
         Cell(f"{stem},seed={seed}", label, seed, digest_of(setup.with_seed(seed).started))
         for seed in choice.seeds or ()
     ]
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     """Safe in a shell and on any file system. A hash stands in for what is lost on the way."""
     exact = text.replace(", ", ",").replace(" ", "-")
     slug = re.sub(r"[^a-z0-9_.,=+@-]+", "_", exact.lower()).lstrip(".,=+@-").rstrip(".")
@@ -192,6 +221,11 @@ def _check(manifest: Manifest) -> None:
         if not all(map(math.isfinite, (*figures.mean.values(), *figures.sd.values()))):
             raise BadInput("A published figure is nan or inf. Leave out one that is not known.")
     factors = {name for condition in conditions for name in condition.factors}
+    for name, sql in defined.parsed(manifest.measures).items():
+        if isinstance(sql, str):
+            defined.check_query(sql, f"The measure {name}", columns=1)
     for plot in manifest.plots:
-        if plot.colour is not None and plot.colour not in factors:
+        if plot.query is not None:
+            defined.check_query(plot.query, f"The query of the plot of {plot.y}")
+        elif plot.colour is not None and plot.colour not in factors:
             raise BadInput(f"In a plot's colour: {unknown('factor', plot.colour, factors)}")

@@ -57,11 +57,18 @@ def _gaps(study: Study, rows: Sequence[Row]) -> Iterator[str]:
     yield from gaps_of(study)
     finished = [cell for cell in study.cells if cell.status == "finished"]
     for measure in dict.fromkeys(row.measure for row in rows) if finished else ():
-        if measure not in study.measured:
+        own = [row for row in rows if row.measure == measure]
+        if measure in study.problems:
+            yield study.problems[measure]
+        elif measure in study.definitions and measure not in study.measured:
             yield str(unknown("measure", measure, study.measured))
-        elif undefined := sum(cell.measures.get(measure) is None for cell in finished):
+        elif undefined := len(finished) - sum(row.n for row in own):
             yield f"{measure} is undefined in {undefined:,} finished cells, which n leaves out."
+        if own[0].is_model_labelled:
+            yield f"{measure} is model-labelled: it counts labels that a model gave."
     for plot in study.manifest.plots if finished else ():
+        if plot.query is not None:
+            continue
         if plot.y not in study.measured:
             yield f"A plot is left out. {unknown('measure', plot.y, study.measured)}"
         elif plot.x not in study.axes:

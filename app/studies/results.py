@@ -34,6 +34,7 @@ class Row(msgspec.Struct):
     difference_high: float | None = None
     p: float | None = None
     p_holm: float | None = None
+    is_model_labelled: bool = False  # the measure counts labels that a model gave
     runs: list[str] = []
     heads: list[str] = []
 

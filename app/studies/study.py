@@ -1,25 +1,52 @@
-"""A stored study, as it stands. Reading one runs none of its scenario's code."""
+"""A stored study, as it stands. Its table needs none of its scenario's code."""
 
 import math
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from simledger.events.errors import unknown
+from msgspec.structs import replace
+
+from simledger.events.errors import BadInput, unknown
+from simledger.registry import ScenarioName, with_projections
+from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording, Status
 from simledger.replay.store import Store, StorePath
 from simledger.studies.cells import CellResult, CellStatus, result_of
 from simledger.studies.manifest import Condition, Plot, StudyFolder, label_of, study_names, text_of
+from simledger.studies.measures import (
+    Definition,
+    Measures,
+    number_in,
+    parsed,
+    rows_of,
+    uses_labels,
+    value_of,
+)
 from simledger.studies.results import Results, Row
 from simledger.studies.spec import dotted
+from simledger.studies.statistics import summarise
+
+_MAX_PLOT_ROWS = 1_000_000  # of one cell
 
 
 class Study:
-    def __init__(self, folder: StudyFolder, opened: Mapping[str, Recording] | None = None) -> None:
-        """`opened` has runs that are already being read, so that none is checked twice."""
+    def __init__(
+        self,
+        folder: StudyFolder,
+        opened: Mapping[str, Recording] | None = None,
+        measures: Mapping[str, Definition | None] | None = None,
+        scenario: ScenarioName | None = None,
+    ) -> None:
+        """`opened` has runs that are already being read, so that none is checked twice.
+
+        `measures` take the place of the stored ones. `scenario` is code that the user trusts.
+        """
         self.folder = folder
         self.manifest = folder.manifest()
         self.name = folder.name
@@ -27,7 +54,10 @@ class Study:
         self.scenario = self.manifest.scenario
         self.conditions = self.manifest.conditions
         self.paper = self.manifest.paper
-        self._opened = opened or {}
+        self.definitions = dict(measures or parsed(self.manifest.measures))
+        self.problems: dict[str, str] = {}  # why a stored measure or plot cannot be worked out
+        self._opened, self._trusted = opened or {}, scenario
+        self._values: dict[tuple[str, Definition], dict[str, float | None]] = {}
 
     def __repr__(self) -> str:
         return f"<Study {self.name}: {self.scenario}, {len(self.cells)} cells, {self.status}>"
@@ -35,10 +65,46 @@ class Study:
     def run(self, name: str) -> Recording | None:
         """A cell's run, if it has started. A name is never taken for a path."""
         store = self.folder.store
-        return store.open(self._opened.get(name, name)) if name in store else None
+        if name not in store:
+            return None
+        return with_projections(store.open(self._opened.get(name, name)), self._trusted)
 
     @cached_property
     def cells(self) -> list[CellResult]:
+        """A stored measure that fails is noted under the table, so that the rest still shows."""
+        cells = self._stored_cells
+        for name, definition in self.definitions.items():
+            try:
+                cells = self._measured(cells, {name: definition})
+            except BadInput as error:
+                self.problems[name] = str(error)
+        return cells
+
+    def _measured(
+        self, cells: list[CellResult], definitions: Mapping[str, Definition | None]
+    ) -> list[CellResult]:
+        for name, definition in definitions.items():
+            if definition is None:
+                continue
+            if (name, definition) not in self._values:
+                self._values[name, definition] = {
+                    run.name: value_of(name, definition, run) for run in self._finished_runs()
+                }
+            values = self._values[name, definition]
+            cells = [
+                replace(cell, measures=cell.measures | {name: values[cell.run]})
+                if cell.run in values
+                else cell
+                for cell in cells
+            ]
+        return cells
+
+    def _finished_runs(self) -> Iterator[Recording]:
+        finished = (cell for cell in self._stored_cells if cell.status == "finished")
+        return filter(None, (self.run(cell.run) for cell in finished))
+
+    @cached_property
+    def _stored_cells(self) -> list[CellResult]:
         problems = self.folder.account().problems
         return [
             result_of(cell, self.run(cell.run), problems.get(cell.run))
@@ -47,7 +113,7 @@ class Study:
 
     @property
     def progress(self) -> dict[CellStatus, int]:
-        return dict(Counter(cell.status for cell in self.cells))
+        return dict(Counter(cell.status for cell in self._stored_cells))
 
     @property
     def status(self) -> Status:
@@ -65,14 +131,14 @@ class Study:
     @property
     def head(self) -> str:
         """Stands for every log of the study: the SHA-256 of their heads, sorted, one a line."""
-        heads = sorted(cell.head or "" for cell in self.cells)
+        heads = sorted(cell.head or "" for cell in self._stored_cells)
         return sha256("".join(f"{head}\n" for head in heads).encode()).hexdigest()
 
     @property
     def cost(self) -> float | None:
         """Dollars paid, for runs that are no longer cells too. None if some are not known."""
         retired = (self.run(name) for name in self.manifest.retired)
-        costs = [each.cost for each in (*self.cells, *retired) if each is not None]
+        costs = [each.cost for each in (*self._stored_cells, *retired) if each is not None]
         return None if None in costs else math.fsum(filter(None, costs))
 
     @cached_property
@@ -82,17 +148,29 @@ class Study:
 
     @property
     def measures(self) -> list[str]:
-        return self.manifest.measures or self.measured
+        return list(self.definitions) or self.measured
 
     def rows(
-        self, measures: Sequence[str] | None = None, baseline: Mapping[str, Any] | None = None
+        self, measures: Measures | None = None, baseline: Mapping[str, Any] | None = None
     ) -> list[Row]:
-        """The results table. Both choices default to the study file's."""
-        for measure in measures or ():
-            if measure not in self.measured:
-                raise unknown("measure", measure, self.measured)
-        chosen = baseline or self.manifest.baseline
-        return list(self._results.rows(measures or self.measures, chosen))
+        """The results table. Both choices default to the study file's.
+
+        A measure is a result's name, `"NAME=SELECT ..."`, or a function of a `Recording`.
+        """
+        wanted = parsed(measures)
+        for name, definition in wanted.items():
+            if definition is None and name not in self.measured:
+                if name in self.problems:
+                    raise BadInput(self.problems[name])
+                raise unknown("measure", name, self.measured)
+        results = Results(
+            self.name, self.conditions, self._measured(self.cells, wanted), self.paper
+        )
+        rows = list(results.rows(list(wanted) or self.measures, baseline or self.manifest.baseline))
+        for row in rows:
+            definition = wanted.get(row.measure) or self.definitions.get(row.measure)
+            row.is_model_labelled = uses_labels(definition)
+        return rows
 
     def summaries(self) -> list[Row]:
         """The rows without their comparisons."""
@@ -127,6 +205,34 @@ class Study:
             for each, x, row in placed
         ]
 
+    def curves(self, plot: Plot) -> list[dict[str, Any]]:
+        """For a plot with a query: at each x, the mean across seeds and its interval."""
+        assert plot.query is not None
+        conditions = {each.name: each for each in self.conditions}
+        condition_of = {cell.run: conditions[cell.condition] for cell in self._stored_cells}
+        what, values = f"The query of the plot of {plot.y}", dict[tuple[str, Any], list[float]]()
+        for run in self._finished_runs():
+            condition, own = condition_of[run.name], dict[tuple[str, Any], list[float]]()
+            series = _series(condition, list(condition.factors)) or condition.name
+            for row in rows_of(plot.query, run, what, _MAX_PLOT_ROWS):
+                for column in plot.x, plot.y:
+                    if column not in row:
+                        raise BadInput(f"{what}: {unknown('column', column, row)}")
+                if plot.colour not in (None, *row, *condition.factors):
+                    raise BadInput(f"{what}: {unknown('column or factor', str(plot.colour), row)}")
+                x, y = (number_in(row[name], f"{what}, in {name},") for name in (plot.x, plot.y))
+                part = [text_of(row[plot.colour])] if plot.colour in row else []
+                name = ", ".join([series] * (len(conditions) > 1 or not part) + part)
+                if x is not None and y is not None:
+                    own.setdefault((name, x), []).append(y)
+            for key, ys in own.items():  # a seed gives one value, however many rows it has
+                values.setdefault(key, []).append(fmean(ys))
+        summaries = {key: summarise(each) for key, each in values.items()}
+        return [
+            {"x": x, "series": series, "n": s.n, "mean": s.mean, "low": s.low, "high": s.high}
+            for (series, x), s in summaries.items()
+        ]
+
     @cached_property
     def _results(self) -> Results:
         return Results(self.name, self.conditions, self.cells, self.paper)
@@ -139,12 +245,32 @@ class Study:
         return fmean(values) if values else condition.name
 
 
-def load_study(name: str, *, store: StorePath = None) -> Study:
-    """Open a study that `sweep` has run, or is running, in the store."""
-    folder = StudyFolder(Store(store), name)
-    if not folder.exists():
-        raise unknown("study", name, study_names(store))
-    return Study(folder)
+def load_study(
+    study: str | os.PathLike[str] | Study,
+    *,
+    store: StorePath = None,
+    scenario: ScenarioName | None = None,
+) -> Study:
+    """Open a study that `sweep` has run, or is running, in the store. Or open a study's pack."""
+    if (found := find_study(study, store, scenario)) is None:
+        raise unknown("study", str(study), study_names(store))
+    return found
+
+
+def find_study(study: Any, store: StorePath, scenario: ScenarioName | None = None) -> Study | None:
+    """For whatever takes a run or a study. A study's file stands for the study of that name."""
+    if not isinstance(study, str | os.PathLike):
+        return study if isinstance(study, Study) else None
+    runs, text = Store(store), os.fspath(study)
+    if text in runs:
+        return None
+    name = Path(text).stem if text.lower().endswith(".toml") else text
+    is_file = os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on an over-long name)
+    if not StudyFolder(runs, name).exists() and is_file and kind_of(Path(text)) == "study":
+        runs = Store(text)
+        name = next(iter(study_names(runs.path)), "")
+    folder = StudyFolder(runs, name)
+    return Study(folder, scenario=scenario) if folder.exists() else None
 
 
 def _about(condition: Condition) -> dict[str, Any]:

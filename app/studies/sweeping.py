@@ -11,13 +11,15 @@ from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import Order
 from simledger.events.errors import BadInput, Stopped
+from simledger.registry import with_projections
 from simledger.replay.store import Store, StorePath
 from simledger.sources import refuse_while_loading
 from simledger.studies import history
 from simledger.studies.manifest import Account, Cell, Progress, StudyFolder
+from simledger.studies.measures import uses_labels, value_of
 from simledger.studies.planning import Changes, Plan, plan_study
 from simledger.studies.spec import StudySource
-from simledger.studies.study import Study
+from simledger.studies.study import Study, load_study
 
 if TYPE_CHECKING:
     from simledger.studies.executors import Executor
@@ -45,6 +47,7 @@ def sweep(
     model: Models | None = None,
     embedder: Embedder | None = None,
     order: Order | None = None,
+    reuse: str | Study | None = None,
     workers: int | None = None,
     cluster: Any = None,
     retry_failed: bool = False,
@@ -55,6 +58,7 @@ def sweep(
     """Run a study: a TOML file, a shipped study's name, or a dict with a file's keys.
 
     `options` are those of `record`, such as `base_url` and `budget`, and hold for the whole study.
+    With `reuse`, each cell is a fork of that study's, so only new requests are paid for.
     Raises `Stopped` if cells are left that can resume. Cells that failed show in the result.
     """
     refuse_while_loading()
@@ -63,6 +67,8 @@ def sweep(
     )
     given = Options(**options)
     plan = plan_study(study, changes, given)
+    if reuse is not None:
+        plan = history.reusing(plan, load_study(reuse, store=store))
     return run_plan(plan, Store(store), given, workers, cluster, retry_failed, progress)
 
 
@@ -85,11 +91,12 @@ def run_plan(
         plan = history.fitted(plan, folder)
         with executor_for(plan, folder, workers) as local:
             history.check_finished(plan, store, local if cluster else executor, options)
+        _try_measures(plan, store)
         cells, tally, spent = _prepare(plan, folder, retry_failed)
         folder.write(account)
         coordinator = Coordinator(plan, folder, account, spent, executor, options)
         reason = coordinator.run(cells, tally, progress or (lambda _: None))
-    swept = Study(folder)
+    swept = Study(folder, measures=plan.measures)
     if swept.status not in ("finished", "failed"):
         raise StudyStopped(swept, reason)
     return swept
@@ -125,6 +132,15 @@ def _account_for(plan: Plan, folder: StudyFolder, options: Options, *, needs_key
         account = router.pin(account, plan.name, is_new=True, by_model=True)
         router.check(keys=needs_keys)
     return account.keeping(options)
+
+
+def _try_measures(plan: Plan, store: Store) -> None:
+    """On a finished cell, before more are paid for."""
+    runs = (run for _, run in history.stored_runs(plan, store) if run and run.ending == "finished")
+    if (definitions := {n: d for n, d in plan.measures.items() if d}) and (run := next(runs, None)):
+        for name, definition in definitions.items():
+            if not uses_labels(definition):  # the cells may not be labelled yet
+                value_of(name, definition, with_projections(run, plan.scenario))
 
 
 def _prepare(

@@ -26,14 +26,17 @@ _SUMMARY = [name for name in _ALL if name not in _TEST]
 _COMPARISON = ["study", "measure", "condition", *_TEST]
 
 
-def study_tables(store: Store, runs: Sequence[Recording]) -> dict[str, Table]:
+def study_tables(runs: Sequence[Recording]) -> dict[str, Table]:
     """The whole of each study that has one of `runs` among its cells."""
 
     @cache
     def studies() -> list[Study]:
-        opened = {run.name: run for run in runs if run.folder == store.path / run.name}
-        every = (Study(StudyFolder(store, name), opened) for name in study_names(store.path))
-        return [each for each in every if any(cell.run in opened for cell in each.manifest.cells)]
+        found = []
+        for path in dict.fromkeys(run.folder.parent for run in runs if run.folder):
+            opened = {run.name: run for run in runs if run.folder == path / run.name}
+            every = (Study(StudyFolder(Store(path), name), opened) for name in study_names(path))
+            found += [s for s in every if any(cell.run in opened for cell in s.manifest.cells)]
+        return found
 
     def cells() -> Iterator[tuple[tuple[Any, ...], CellResult]]:
         for study in studies():

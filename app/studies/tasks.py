@@ -13,6 +13,7 @@ from simledger.engine.gateway.keys import Secrets
 from simledger.engine.gateway.models import Model
 from simledger.engine.gateway.options import Meter, Options
 from simledger.engine.gateway.routing import Router
+from simledger.engine.global_random import derive_seed
 from simledger.events.core import InputRead, RunStarted
 from simledger.events.errors import (
     BadInput,
@@ -43,9 +44,14 @@ class Setup:
     started: RunStarted
     files: tuple[InputRead, ...]
     models: dict[str, Model]  # by role, with the embedder
+    sample_of: str | None = None  # a run's head, if a cell's seed is the number of its sample
 
     def with_seed(self, seed: int) -> Self:
-        return replace(self, started=msgspec.structs.replace(self.started, seed=seed))
+        if self.sample_of is None:
+            return replace(self, started=msgspec.structs.replace(self.started, seed=seed))
+        *earlier, (seq, _) = self.started.reseeds
+        reseeds = (*earlier, (seq, derive_seed(seed, f"{self.sample_of}/{seq}") % 2**63))
+        return replace(self, started=msgspec.structs.replace(self.started, reseeds=reseeds))
 
     @property
     def served(self) -> list[str]:

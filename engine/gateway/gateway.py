@@ -100,8 +100,13 @@ class Gateway:
     def has_arrivals(self) -> bool:
         return not self._done.empty()
 
-    def check(self, request: AnyRequest, logged: AnyResponse, seq: int) -> None:
-        """A resume has found this response in the log. What can be run again must still give it."""
+    def check(
+        self, request: AnyRequest, logged: AnyResponse, seq: int, *, is_history: bool = False
+    ) -> None:
+        """A resume has found this response in the log. What can be run again must still give it.
+
+        The rules are not asked about a sample's history, which had another seed.
+        """
         self.tick()
         self._count(logged)
         entry = self._take_kept(request)
@@ -111,7 +116,7 @@ class Gateway:
             _compare(request, logged, self._run_here(request, is_counted=False), f" at event {seq}")
         elif entry is None and not is_effect and self._runs_at_its_turn(request):
             self.meter.ran_again += 1
-            if isinstance(logged, Response) and logged.model == RULES:
+            if isinstance(logged, Response) and logged.model == RULES and not is_history:
                 again = self._run_here(request, is_counted=False)
                 _compare(request, logged, again, f" at event {seq}")
 

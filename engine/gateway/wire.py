@@ -1,6 +1,7 @@
 """Reading a Chat Completions or embeddings body. The SDK does not check a 200, so this does."""
 
 import json
+import re
 from collections.abc import Iterable
 from hashlib import sha256
 from typing import Annotated, Any
@@ -125,7 +126,7 @@ def read_completion(body: Any, request: Request, usage: Usage) -> Response:
         input_tokens=usage.prompt_tokens,
         output_tokens=usage.output_tokens,
         reasoning_tokens=usage.reasoning_tokens,
-        served_model=completion.model if isinstance(completion.model, str) else None,
+        served_model=_without_folder(completion.model),
         send_back=send_back,
         extra={k: v for k, v in rest.items() if v and k not in _READ and k not in send_back},
         outcome="refused" if message.refusal else outcome or "invalid",
@@ -150,6 +151,14 @@ def tool_calls_of(calls: Iterable[dict[str, Any]], request: Request) -> tuple[di
             call["function"] = {"name": tool, "arguments": text if text.strip() else "{}"}
         found.append(call)
     return tuple(found)
+
+
+def _without_folder(model: Any) -> str | None:
+    """llama.cpp and vLLM may name a model by its path, which a shared log should not hold."""
+    if not isinstance(model, str):
+        return None
+    is_path = re.match(r"[/~.\\]|[A-Za-z]:[/\\]", model)
+    return re.split(r"[/\\]", model.rstrip("/"))[-1] if is_path else model
 
 
 def _reasoning_in(message: dict[str, Any]) -> str | None:

@@ -139,7 +139,7 @@ def test_cells_that_always_stop_do_not_hold_up_the_rest_for_ever(toy, serve):
 def test_a_study_keeps_its_endpoint(toy, serve):
     first, second = serve(digit), serve(digit)
     sweep(toy(seeds=[1]), model="m", base_url=first.url)
-    with pytest.raises(BadInput, match="--switch-endpoint"):
+    with pytest.raises(BadInput, match="switch_endpoint=True"):
         sweep(toy(), model="m", base_url=second.url)
     assert not second.requests
     sweep(toy(), model="m", base_url=second.url, switch_endpoint=True)

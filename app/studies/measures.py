@@ -1,0 +1,119 @@
+"""Measures and plots that are worked out from finished runs, by SQL or by a function."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from simledger.events.errors import BadInput, SimledgerError
+from simledger.replay.labels import labellings_of
+from simledger.replay.recording import Recording
+
+Definition = str | Callable[[Recording], Any]  # SQL, or a function
+Measures = Iterable[Definition] | Mapping[str, Definition | None]
+
+_DEFINED = re.compile(r"\s*([^=\s]+)\s*=\s*(\S.*)", re.DOTALL)
+
+
+def parsed(measures: Measures | None) -> dict[str, Definition | None]:
+    """By name. None stands for one of the scenario's own results."""
+    if isinstance(measures, Mapping):
+        return dict(measures)
+    found: dict[str, Definition | None] = {}
+    for each in [measures] if isinstance(measures, str) or callable(measures) else measures or ():
+        if callable(each):
+            name, definition = getattr(each, "__name__", "measure"), each
+        elif not isinstance(each, str):
+            raise BadInput(f'A measure cannot be {each!r:.80}. Give a name, or "NAME=SELECT ...".')
+        elif re.match(r"\s*(select|from|with)\s", each, re.IGNORECASE):
+            raise BadInput(f'The measure {each!r:.80} needs a name. Write "NAME=SELECT ...".')
+        else:
+            defined = _DEFINED.fullmatch(each)
+            name, definition = (defined[1], defined[2]) if defined else (each, None)  # type: ignore[assignment]
+        if found.setdefault(name, definition) != definition:
+            raise BadInput(f"Two measures are called {name!r}. Give each a name of its own.")
+    return found
+
+
+def texts_of(measures: Mapping[str, Definition | None]) -> list[str]:
+    """The form that a store keeps. A function cannot be kept, so it is given again to read."""
+    kept = {name: each for name, each in measures.items() if not callable(each)}
+    return [name if sql is None else f"{name}={sql}" for name, sql in kept.items()]
+
+
+def check_query(sql: str, what: str, columns: int | None = None) -> None:
+    """What can be told of a query before there is a run to try it on."""
+    import duckdb
+
+    from simledger.projections.json_checks import selected_columns
+
+    try:
+        if [each.type for each in duckdb.extract_statements(sql)] != [duckdb.StatementType.SELECT]:
+            raise BadInput(f"{what} must be one SELECT.")
+    except duckdb.Error as error:
+        raise BadInput(f"{what} is not valid SQL. {error}") from None
+    if columns and (selected := selected_columns(sql) or columns) != columns:
+        raise BadInput(f"{what} gives {selected} columns, and must give one number.")
+
+
+def uses_labels(definition: Definition | None) -> bool:
+    return isinstance(definition, str) and bool(re.search(r"\blabels\b", definition, re.I))
+
+
+def rows_of(sql: str, run: Recording, what: str, most: int) -> list[dict[str, Any]]:
+    """The query may have come in a stranger's pack, so it can reach no file."""
+    from simledger.replay.tables import database_of
+
+    check_query(sql, what)
+    if uses_labels(sql):
+        _check_labelled(sql, run, what)
+    try:
+        with database_of([run.for_sql()]) as database:
+            rows = database.confined_rows(sql, most + 1)
+    except BadInput as error:
+        raise BadInput(f"{what}, on {run.name}: {error}") from None
+    if len(rows) > most:
+        wanted = "one number" if most == 1 else f"at most {most:,} rows"
+        raise BadInput(f"{what} gives more rows for {run.name}, and must give {wanted}.")
+    return rows
+
+
+def value_of(name: str, definition: Definition, run: Recording) -> float | None:
+    """None if it is undefined in this run, as the mean of no rows is."""
+    what = f"The measure {name}"
+    if isinstance(definition, str):
+        rows = rows_of(definition, run, what, 1)
+        if not rows or len(rows[0]) != 1:
+            found = f"{len(rows[0])} columns" if rows else "no row"
+            raise BadInput(
+                f"{what} gives {found} for {run.name}, and must give one number. An aggregate "
+                "such as avg(x) always gives one row."
+            )
+        [value] = rows[0].values()
+    else:
+        try:
+            value = definition(run)
+        except SimledgerError:
+            raise
+        except Exception as error:
+            raise BadInput(f"{what} raised {error!r} on {run.name}.") from error
+    return number_in(value, f"{what}, on {run.name},")
+
+
+def number_in(value: Any, what: str) -> float | None:
+    value = value.item() if getattr(value, "shape", None) == () else value  # numpy
+    if value is not None and not isinstance(value, int | float | Decimal):
+        raise BadInput(f"{what} gives {value!r:.80}, which is not a number.")
+    return None if value is None or not math.isfinite(value) else float(value)
+
+
+def _check_labelled(sql: str, run: Recording, what: str) -> None:
+    """A run that was never labelled has no rows in `labels`, which would count as none found."""
+    covering = {each.name for each in labellings_of(run) if each.covers(run)}
+    named = {each.name for each in labellings_of(run) if f"'{each.name}'" in sql}
+    if not covering or named - covering:
+        lacking = " or ".join(sorted(named - covering)) or "any label"
+        raise BadInput(
+            f"{what} uses labels, but {run.name} lacks {lacking}. Run `simledger label`."
+        )
