@@ -40,6 +40,7 @@ from simledger.events.shared import (
     PairEvaluated,
 )
 from simledger.keywords import with_keywords
+from simledger.programs.inside import actor, emit, result, transfer
 from simledger.projections import portable
 from simledger.projections.latents import Latents
 from simledger.projections.lineage import Lineage
@@ -55,6 +56,7 @@ from simledger.studies import Study
 
 record = with_keywords(api.record)
 resume = with_keywords(api.resume)
+exec = with_keywords(api.exec_)
 fork = with_keywords(api.fork)
 load = with_keywords(api.load)
 verify = with_keywords(api.verify)
@@ -131,8 +133,11 @@ __all__ = [
     "Usage",
     "Verdict",
     "Wealth",
+    "actor",
     "diff",
+    "emit",
     "estimate",
+    "exec",
     "fork",
     "label",
     "load",
@@ -144,6 +149,7 @@ __all__ = [
     "replay",
     "replay_study",
     "report",
+    "result",
     "resume",
     "save_figures",
     "scenario",
@@ -151,6 +157,7 @@ __all__ = [
     "state",
     "sweep",
     "text_diff",
+    "transfer",
     "verify",
     "verify_study",
     "what_if",

@@ -1,7 +1,8 @@
 """What each command does, as a function. All of them block, and work inside Jupyter."""
 
 import os
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import msgspec
 
 from simledger.definition import Scenario
+from simledger.engine.gateway.embedders import LEXICAL
 from simledger.engine.gateway.models import Embedder, GivenModel, Models, by_role
-from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.options import MAX_CONCURRENCY, Options
 from simledger.engine.gateway.requests import EMBEDDER
 from simledger.engine.gateway.routing import Router, check_shared_options
-from simledger.events.core import Order
+from simledger.events.core import PROGRAM, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
+from simledger.programs.code import Program, comparing_outputs, models_for
+from simledger.programs.command import Command
 from simledger.projections.rows import Rows
 from simledger.registry import (
     PACKED,
@@ -38,7 +42,7 @@ from simledger.replay.metadata import Metadata
 from simledger.replay.pack import STUDY_SUFFIX, SUFFIX, write_pack
 from simledger.replay.planning import job_of, new_job
 from simledger.replay.recording import Recording
-from simledger.replay.store import RunName, Store, StorePath, check_output
+from simledger.replay.store import RunName, Store, StorePath, check_output, is_name
 from simledger.replay.why import explain, seq_of
 from simledger.sources import refuse_while_loading
 from simledger.studies import Study, find_study
@@ -83,9 +87,39 @@ def record(
     return with_projections(ended, found)
 
 
+def exec_(
+    command: Sequence[str],
+    *,
+    seed: int | None = None,
+    model: Models | None = None,
+    output: Sequence[FilePath] | FilePath = (),
+    store: StorePath = None,
+    name: str | None = None,
+    **options: Any,
+) -> Recording:
+    """Record a program, unchanged. `output` names files that it writes, for a replay to compare.
+
+    With no `seed`, one is drawn, so that two runs do not share their ids and shuffles.
+    """
+    program = Program.of(Command.of(command, output))
+    stem = next((Path(part).stem for part in program.command.arguments[1:] if "." in part), "")
+    options.setdefault("concurrency", MAX_CONCURRENCY)  # the program sets its own pace
+    return record(
+        program,
+        seed=secrets.randbelow(2**31) if seed is None else seed,
+        model=models_for(by_role(model), Options(**options)),
+        embedder=LEXICAL,
+        store=store,
+        name=name or Store(store).free_name(stem if is_name(stem) else PROGRAM),
+        **options,
+    )
+
+
 def resume(
     run: RunName,
     *,
+    command: Sequence[str] | None = None,
+    output: Sequence[FilePath] | FilePath = (),
     scenario: ScenarioName | None = None,
     model: Models | None = None,
     embedder: Embedder | None = None,
@@ -95,7 +129,8 @@ def resume(
     """Continue a stopped run. Give again only a model that is a function or has its own URL."""
     refuse_while_loading()
     stopped = Store(store).open(run)
-    found, models = scenario_of(stopped, scenario), _by_role(model, embedder)
+    found = _code_of(stopped, scenario, command, output, options)
+    models = _by_role(model, embedder)
     ended = runner.resume(stopped, partial(job_of, found), found.source, models, Options(**options))
     return with_projections(ended, found)
 
@@ -116,6 +151,8 @@ def fork(
     reply: tuple[int, str] | None = None,
     flip: int | None = None,
     order: Order | None = None,
+    command: Sequence[str] | None = None,
+    output: Sequence[FilePath] | FilePath = (),
     dry_run: bool = False,
     store: StorePath = None,
     **options: Any,
@@ -128,7 +165,7 @@ def fork(
     parent, runs = Store(store).open(run).reread(may_be_cut=True), _store_beside(run, store)
     name = runs.free_name(f"{parent.name}-fork") if name is None else name
     runs.check_free(name)
-    found = scenario_of(parent, scenario)
+    found = _code_of(parent, scenario, command, output, options)
     changes = Changes(config or {}, _by_role(model, embedder), at, reply, flip, order)
     planned = Fork(parent, found.source, changes, Options(**options))
     if dry_run:
@@ -149,14 +186,17 @@ def replay(
     *,
     store: StorePath = None,
     out: FilePath | None = None,
+    command: Sequence[str] | None = None,
+    output: Sequence[FilePath] | FilePath = (),
 ) -> Recording:
     """Run the code again with no model. Raises `Diverged` unless every byte is the same."""
     recorded = Store(store).open(run)
     if out is not None:
         len(recorded)  # a damaged log must leave no file
         check_output(Path(out), recorded, replaces=(".jsonl",))
-    found = scenario_of(recorded, scenario)
-    runner.replay(recorded, job_of(found, recorded), None if out is None else Path(out))
+    found = _code_of(recorded, scenario, command, output, {})
+    with comparing_outputs(recorded, found):
+        runner.replay(recorded, job_of(found, recorded), None if out is None else Path(out))
     return with_projections(recorded, found)
 
 
@@ -337,6 +377,23 @@ def database(
         elif run.projections is None:
             with_projections(run, None)
     return database_of([run.for_sql() for run in chosen], study_tables(chosen))
+
+
+def _code_of(
+    run: Recording,
+    scenario: ScenarioName | None,
+    command: Any,
+    output: Any,
+    options: dict[str, Any],
+) -> Scenario:
+    if not command and output:
+        raise BadInput("--output is for a recorded program. Give its command too.")
+    if not command:
+        return scenario_of(run, scenario)
+    if not run.started.is_program:
+        raise BadInput(f"{run.name} is a run of a scenario, so it takes no command.")
+    options.setdefault("concurrency", MAX_CONCURRENCY)
+    return Program.of(Command.of(command, output), list(run.started.config))
 
 
 def _by_role(model: Models | None, embedder: Embedder | None) -> dict[str, GivenModel | Embedder]:

@@ -67,6 +67,11 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     name, source = run.started.scenario, run.metadata and run.metadata.source
     if given is not None:
         return find_beside(given, name, run.path.parent.parent)
+    if run.started.is_program:
+        raise BadInput(
+            f"{run.name} is a recorded program, and a log never supplies a command. Give it after "
+            "`--`, or from Python as command=[...]."
+        )
     if name == labels.SCENARIO:
         return find(name)
     own = defined.get(name)
@@ -101,6 +106,8 @@ def scenario_at_hand(
     run: Recording, given: ScenarioName | None
 ) -> tuple[Scenario | None, str | None]:
     """The run's scenario, or else why not. Reading commands do what they can without it."""
+    if run.started.is_program:
+        return None, None
     try:
         return scenario_of(run, given), None
     except BadInput as error:

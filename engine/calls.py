@@ -247,7 +247,7 @@ class Calls:
 
 
 def call_event(
-    request: Request, response: Response, outcome: Outcome, prompt: int, schema: int | None
+    request: Request, response: Response, outcome: Outcome, prompt: int | None, schema: int | None
 ) -> LlmCalled:
     return LlmCalled(
         request.key,
@@ -269,6 +269,7 @@ def call_event(
         response.served_model,
         response.send_back,
         response.extra,
+        response.http,
     )
 
 

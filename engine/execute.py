@@ -1,5 +1,6 @@
 """One pass of a scenario over a log. Recording, replaying, resuming and forking are all this."""
 
+import re
 import signal
 import threading
 import time
@@ -8,10 +9,10 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from inspect import getclosurevars, signature
+from inspect import getclosurevars, getsource, signature
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import msgspec
 
@@ -19,6 +20,7 @@ from simledger.engine import config
 from simledger.engine.calls import Calls, UnusableWatch
 from simledger.engine.gateway.gateway import Gateway
 from simledger.engine.gateway.models import ModelFunction
+from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.engine.global_random import Streams, is_library
 from simledger.engine.isolation import Isolation
 from simledger.engine.ordering import ResponseQueue
@@ -27,7 +29,7 @@ from simledger.engine.scheduler import Scheduler
 from simledger.engine.views import Views
 from simledger.events.core import InputRead, RunFailed, RunFinished, RunStarted
 from simledger.events.encoding import encode, plain
-from simledger.events.errors import BadInput, Stopped
+from simledger.events.errors import BadInput, Stopped, unknown
 from simledger.events.writer import Halted, LogWriter, Mismatch
 
 if TYPE_CHECKING:
@@ -68,6 +70,28 @@ class ScenarioCode:
     def _takes_config(self) -> bool:
         return len(signature(self.function).parameters) > 1
 
+    def check_roles(self, roles: Iterable[str], settings: Mapping[str, Any]) -> None:
+        """A model for a misspelt role would go unused, and the default one be paid in its place."""
+        for role in set(roles) - {DEFAULT_ROLE, EMBEDDER}:
+            if self.roles and role not in self.roles:
+                raise unknown("role", role, self.roles)
+            if not self.roles and (text := self._source_text()) is not None:
+                stem = re.escape(role.rstrip("0123456789") or role)
+                if not re.search(rf"(?<![^\W_]){stem}(?![^\W\d_])", f"{text} {settings}"):
+                    raise BadInput(
+                        f"{self.name} declares no roles, and its code never mentions {role!r}. "
+                        "Check the spelling, or list its roles with @scenario(roles=[...])."
+                    )
+
+    def _source_text(self) -> str | None:
+        """The scenario's file, or in a notebook its cells before this one."""
+        namespace = self.function.__globals__
+        with suppress(OSError, TypeError, KeyError):
+            if isinstance(cells := namespace.get("In"), list):
+                return "\n".join(map(str, cells[:-1])) + getsource(self.function)
+            return Path(namespace["__file__"]).read_text("utf-8", "replace")
+        return None
+
     def job(self, started: RunStarted, files: Iterable[InputRead]) -> "Job":
         """The scenario gets its settings from their logged form, in a first run as in a replay."""
         settings = config.from_log(self.config_type, started.config, files)
@@ -82,6 +106,7 @@ class ScenarioCode:
 class Job:
     """What a run is a function of, apart from the responses that come from outside."""
 
+    can_rehearse: ClassVar[bool] = True
     started: RunStarted
     files: tuple[InputRead, ...]
     code: ScenarioCode

@@ -1,6 +1,6 @@
 """Makes unseeded randomness repeatable: `random`, numpy, `Random()`, `default_rng()` and `uuid4`.
 
-`install` wraps those functions, once. A wrapper draws from the current context's `Streams`, and
+`wrap` wraps those functions, once. A wrapper draws from the current context's `Streams`, and
 acts as before where there are none. `secrets` and `os.urandom` are left alone.
 
 A recorded program loads this file by itself, so it imports only the standard library.
@@ -33,6 +33,8 @@ def derive_seed(seed: int, name: str) -> int:
 class Streams:
     """Stand-ins for the global generators. As a context manager, it makes itself current."""
 
+    seeded: frozenset[str] = frozenset()
+
     def __init__(self, seed: Callable[[], int]) -> None:
         self._seed = seed  # most uses never draw, so it is worked out only on demand
 
@@ -41,6 +43,11 @@ class Streams:
 
     def __exit__(self, *_: object) -> None:
         current.reset(self._token)
+
+    def share_seeded(self, other: Streams) -> None:
+        """Draw from the same generators as `other`, where its code has seeded them itself."""
+        self.seeded = other.seeded
+        vars(self).update({name: getattr(other, name) for name in other.seeded})
 
     def restart(self, seed: int) -> None:
         for generator in ("python", "numpy"):
@@ -87,12 +94,16 @@ class _Wrapper:
         return _itself, (self.__wrapped__,)
 
 
-def install(namespaces: Iterable[dict[str, Any]] = ()) -> None:
-    """Also mend names like `from random import choice`, in the user's modules and `namespaces`."""
+def wrap() -> None:
     with _installing:
         if not _wrappers:
             _wrap_standard_library()
             when_imported("numpy.random", _wrap_numpy)
+
+
+def install(namespaces: Iterable[dict[str, Any]] = ()) -> None:
+    """Wrap, and mend names from `from random import ...` in the user's code and `namespaces`."""
+    wrap()
     own = [module for name, module in list(sys.modules.items()) if not is_library(name)]
     for namespace in (*namespaces, *(getattr(module, "__dict__", {}) for module in own)):
         for name, value in list(namespace.items()):
@@ -129,7 +140,9 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self._name:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [
+            f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec")
+        ]
         spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
         if spec and spec.loader:
             load = spec.loader.exec_module
@@ -149,7 +162,14 @@ def _wrap(owner: Any, name: str, seeded: Callable[..., Any]) -> None:
 
 def _wrap_methods(module: Any, generator: object, stand_in: str, **aliases: str) -> None:
     def seeded(name: str) -> Callable[..., Any]:
-        return lambda streams, *a, **k: getattr(getattr(streams, stand_in), name)(*a, **k)
+        def call(streams: Streams, /, *arguments: Any, **keywords: Any) -> Any:
+            if name in ("seed", "setstate", "set_state"):
+                if not keywords and all(argument is None for argument in arguments):
+                    arguments = (streams.entropy(sys._getframe()) % 2**32,)
+                streams.seeded |= {stand_in}
+            return getattr(getattr(streams, stand_in), name)(*arguments, **keywords)
+
+        return call
 
     for name in module.__all__:
         if getattr(getattr(module, name), "__self__", None) is generator:

@@ -16,7 +16,7 @@ from simledger.engine.views import Views
 from simledger.events.core import RunStarted
 from simledger.events.encoding import clean_text, plain
 from simledger.events.event import Causes, Event, Record
-from simledger.events.shared import DecisionMade, MoneyTransferred
+from simledger.events.shared import DecisionMade, MoneyTransferred, payment
 from simledger.events.writer import LogWriter
 from simledger.projections.projection import Projection
 
@@ -90,11 +90,7 @@ class Run:
         self, payer: str | None, payee: str, amount: int, *, reason: str = "", causes: Causes = ()
     ) -> Record[MoneyTransferred]:
         """Move whole units of money. Overdrafts, zero and paying oneself are allowed."""
-        if not payer or not payee:
-            raise ValueError(f"A transfer needs two named accounts, not {payer!r} and {payee!r}.")
-        if amount < 0:
-            raise ValueError(f"Cannot transfer {amount}. Swap the accounts to pay the other way.")
-        return self.emit(MoneyTransferred(payer, payee, amount, reason), actor=payer, causes=causes)
+        return self.emit(payment(payer, payee, amount, reason), actor=payer, causes=causes)
 
     def decide(
         self,

@@ -9,6 +9,7 @@ import msgspec
 from simledger.events.event import Event
 
 FORMAT = 2
+PROGRAM = "program"  # what a recorded program's log gives as its scenario
 
 Outcome = Literal["ok", "truncated", "refused", "empty", "invalid", "rejected"]
 Order = Literal["request", "arrival"]
@@ -40,6 +41,10 @@ class RunStarted(Event, tag="run.started", omit_defaults=True):
     # For a what-if's sample: after each of these events, draws derive from that seed.
     reseeds: tuple[tuple[int, int], ...] = ()
     format_1_until: int = 0  # a fork reads the replies up to this event as format 1 did
+
+    @property
+    def is_program(self) -> bool:
+        return self.scenario == PROGRAM and self.order == "arrival"
 
     def __post_init__(self) -> None:
         # msgspec leaves out a default only if it is the very same object.
@@ -84,6 +89,24 @@ class ImageStored(Event, tag="image.stored"):
     value: str  # base64
 
 
+class Exchange(Event, omit_defaults=True):
+    """A recorded program's reply as it came, and what a replay needs to hand it over alike."""
+
+    api: str
+    status: int
+    content_type: str
+    body: str
+    task: str = ""  # the thread or task that asked, which tells equal requests apart
+    seen: int = 0  # how many requests the program had made when it got this reply
+    abandoned: bool = False  # the program had stopped waiting for it
+    hides_usage: bool = False  # a budget asked for the stream's usage, which the program did not
+
+
+class OutputWritten(Event, tag="output.written"):
+    name: str
+    sha256: str
+
+
 class Answer(Event, omit_defaults=True):
     """What came from outside, for the request with this digest, on its nth asking from 0."""
 
@@ -109,6 +132,7 @@ class LlmCalled(Answer, tag="llm.called"):
     served_model: str | None = None
     send_back: dict[str, Any] = {}  # fields that the provider needs in the next turn's history
     extra: dict[str, Any] = {}  # the rest of the message, such as citations
+    http: Exchange | None = None
 
 
 class TextEmbedded(Answer, tag="text.embedded"):
@@ -116,6 +140,7 @@ class TextEmbedded(Answer, tag="text.embedded"):
     text: str
     packed: bytes  # little-endian float32
     input_tokens: int | None = None
+    http: Exchange | None = None
 
     @property
     def vector(self) -> tuple[float, ...]:
@@ -131,6 +156,6 @@ class EffectRan(Answer, tag="effect.ran"):
 
 
 ANSWER_TYPES: tuple[type[Answer], ...] = (LlmCalled, TextEmbedded, EffectRan)
-_RUN_TYPES: tuple[type[Event], ...] = (RunStarted, RunFinished, RunFailed, InputRead)
+_RUN_TYPES: tuple[type[Event], ...] = (RunStarted, RunFinished, RunFailed, InputRead, OutputWritten)
 _STORED_ONCE: tuple[type[Event], ...] = (SchemaDeclared, MessageAdded, ImageStored)
 CORE_TYPES = {kind.tag: kind for kind in (*_RUN_TYPES, *_STORED_ONCE, *ANSWER_TYPES)}

@@ -23,6 +23,14 @@ class ScenarioFailed(SimledgerError):
     """The scenario raised an error, and its log ends with `run.failed`."""
 
 
+class ProgramFailed(ScenarioFailed):
+    """A recorded program exited with a status other than 0, which is passed on."""
+
+    def __init__(self, status: int, message: str = "") -> None:
+        super().__init__(message or f"The program exited with status {status}.")
+        self.exit_code = status
+
+
 class BadInput(SimledgerError):
     """A name, setting or file cannot be used. Nothing was changed."""
 

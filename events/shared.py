@@ -17,6 +17,14 @@ class MoneyTransferred(Event, tag="money.transferred"):
     reason: str = ""
 
 
+def payment(payer: str | None, payee: str, amount: int, reason: str) -> MoneyTransferred:
+    if not payer or not payee:
+        raise ValueError(f"A transfer needs two named accounts, not {payer!r} and {payee!r}.")
+    if amount < 0:
+        raise ValueError(f"Cannot transfer {amount}. Swap the accounts to pay the other way.")
+    return MoneyTransferred(payer, payee, amount, reason)
+
+
 class BidPlaced(Event, tag="bid.placed"):
     amount: int
 

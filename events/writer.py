@@ -157,6 +157,10 @@ class LogWriter:
         if self._end:
             self._end.flush()
 
+    def recorded(self) -> Log:
+        """A reader of the lines that are to be made again."""
+        return Log(self._path, self._path.parent.name, cached=False)
+
     def so_far(self) -> Log:
         """A reader of the events written until now."""
         try:

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from simledger.engine import config
 from simledger.engine.execute import Job, ScenarioCode
+from simledger.engine.gateway import apis
 from simledger.engine.gateway.gateway import DryGateway
 from simledger.engine.gateway.journal import Entry, Journal, Spent
-from simledger.engine.gateway.models import RULES, Embedder, GivenModel, models_in
+from simledger.engine.gateway.models import AS_ASKED, RULES, Embedder, GivenModel, models_in
 from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.requests import (
     DEFAULT_ROLE,
@@ -28,6 +29,7 @@ from simledger.engine.gateway.routing import Router
 from simledger.events.core import (
     ANSWER_TYPES,
     FORMAT,
+    Exchange,
     LlmCalled,
     Order,
     Origin,
@@ -41,7 +43,7 @@ from simledger.replay import runner
 from simledger.replay.decisions import decision_behind
 from simledger.replay.differences import describe
 from simledger.replay.metadata import Metadata, Source
-from simledger.replay.planning import check_roles, checked_order
+from simledger.replay.planning import checked_order
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store
 
@@ -109,7 +111,7 @@ class Fork:
         before, files_before = self.parent.opening
         kept = {k: v for k, v in before.config.items() if k in code.config_type.model_fields}
         settings, files = config.settle(code.config_type, [self.changes.config], kept, files_before)
-        check_roles(code, self.changes.models, settings)
+        code.check_roles(self.changes.models, settings)
         changed = {name: value for name, value in settings.items() if value != kept.get(name)}
         assert self.started.parent
         origin = replace(self.started.parent, settings=changed)
@@ -203,7 +205,8 @@ class Fork:
         if last == 0:
             return
         try:
-            job.as_recorded(parent.started).execute(LogWriter(parent.path, last + 1))
+            if job.can_rehearse:
+                job.as_recorded(parent.started).execute(LogWriter(parent.path, last + 1))
         except Mismatch as mismatch:
             parting = describe(mismatch) if mismatch.recorded else None
         if job.started.order != parent.started.order:
@@ -239,7 +242,8 @@ def inherited_from(
         fields = msgspec.structs.asdict(answer)
         response = msgspec.convert(fields, RESPONSE_TYPES[record.type], builtin_types=(bytes,))
         if override and record.seq == override[0]:
-            response = Response(override[1], model=OVERRIDE, role=fields["role"])
+            http = fields["http"] and _by_hand(fields["http"], fields["params"], override[1])
+            response = Response(override[1], model=OVERRIDE, role=fields["role"], http=http)
         entry = Entry(answer.request, answer.sample, "history" if is_history else "inherited")
         logged.add(entry.id)
         yield entry.holding(record.type, response) if is_history or may_reuse(response) else entry
@@ -247,6 +251,14 @@ def inherited_from(
         if held.type and held.id not in logged and may_reuse(held.response()):  # paid, not logged
             logged.add(held.id)
             yield Entry(*held.id, "inherited", type=held.type, data=held.data)
+
+
+def _by_hand(http: Exchange, params: dict[str, Any], text: str) -> Exchange:
+    """A reply for a recorded program, in the form that it asked for."""
+    is_streamed = bool(params.get("stream"))
+    body = apis.reply_by_hand(http.api, text, is_streamed=is_streamed)
+    kind = apis.EVENT_STREAM if is_streamed else "application/json"
+    return replace(http, status=200, content_type=kind, body=body, hides_usage=False)
 
 
 def is_reusable_in(started: RunStarted) -> Callable[[AnyResponse], bool]:
@@ -257,7 +269,8 @@ def is_reusable_in(started: RunStarted) -> Callable[[AnyResponse], bool]:
         if isinstance(response, EffectResponse):  # its `rerun=` is known only once it is called
             return response.error is None
         model = models.get(getattr(response, "role", EMBEDDER)) or models[DEFAULT_ROLE]
-        if response.model != model.name:  # the parent's own history, or a reply given by hand
+        # Another name is that of the parent's own history, or of a reply given by hand.
+        if model.name not in (response.model, AS_ASKED):
             return True
         is_rejection = getattr(response, "outcome", None) == "rejected"
         return not (is_rejection or model.is_plain_function or model.name == RULES)

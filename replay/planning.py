@@ -1,17 +1,14 @@
 """From what a user gave to a scenario's `Job`. It touches no store and no server."""
 
-import inspect
 import operator
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, get_args
 
 from simledger.engine import config
 from simledger.engine.execute import Job, ScenarioCode
 from simledger.engine.gateway.models import RULES
-from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
+from simledger.engine.gateway.requests import EMBEDDER
 from simledger.engine.gateway.routing import Router
 from simledger.events.core import FORMAT, Order, RunStarted
 from simledger.events.errors import BadInput, Diverged, unknown
@@ -25,7 +22,7 @@ def new_job(
     names = {model.name for role, model in router.models.items() if role != EMBEDDER}
     defaults = code.rules_defaults if names == {RULES} else {}
     logged, files = config.settle(code.config_type, [defaults, *layers])
-    check_roles(code, router.models, logged)
+    code.check_roles(router.models, logged)
     started = RunStarted(FORMAT, code.name, code.version, checked_seed(seed), logged, {}, "")
     started = router.logged_in(started, checked_order(order))
     router.secrets().refuse_in((started, files), "A setting or an input file")
@@ -56,27 +53,3 @@ def checked_order(order: Order) -> Order:
     if order not in get_args(Order):
         raise unknown("order", str(order), get_args(Order))
     return order
-
-
-def check_roles(code: ScenarioCode, roles: Iterable[str], settings: Mapping[str, Any]) -> None:
-    """A model for a misspelt role would go unused, and the default model be paid in its place."""
-    for role in set(roles) - {DEFAULT_ROLE, EMBEDDER}:
-        if code.roles and role not in code.roles:
-            raise unknown("role", role, code.roles)
-        if not code.roles and (text := _source_text(code)) is not None:
-            stem = re.escape(role.rstrip("0123456789") or role)
-            if not re.search(rf"(?<![^\W_]){stem}(?![^\W\d_])", f"{text} {settings}"):
-                raise BadInput(
-                    f"{code.name} declares no roles, and its code never mentions {role!r}. Check "
-                    "the spelling, or list its roles with @scenario(roles=[...])."
-                )
-
-
-def _source_text(code: ScenarioCode) -> str | None:
-    """The scenario's file, or in a notebook its cells."""
-    namespace = code.function.__globals__
-    with suppress(OSError, TypeError, KeyError):
-        if isinstance(cells := namespace.get("In"), list):
-            return "\n".join(map(str, cells[:-1])) + inspect.getsource(code.function)
-        return Path(namespace["__file__"]).read_text("utf-8", "replace")
-    return None

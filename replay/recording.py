@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+import msgspec
+
 from simledger.engine.gateway.journal import Journal, Receipt, Spent
-from simledger.engine.gateway.models import Model, models_in, models_text
+from simledger.engine.gateway.models import AS_ASKED, Model, models_in, models_text
 from simledger.engine.gateway.options import Meter
 from simledger.engine.gateway.requests import EMBEDDER
 from simledger.events.chain import ENDINGS
@@ -33,6 +35,10 @@ E = TypeVar("E", bound=Event)
 P = TypeVar("P", bound=Projection)
 ProjectionFinder = Callable[[str | None], tuple[Iterable[type[Projection]], str | None]]
 Status = Literal["finished", "failed", "running", "stopped"]
+
+
+class _Asked(msgspec.Struct):
+    model: str
 
 
 class Recording(Log):
@@ -149,7 +155,13 @@ class Recording(Log):
 
     @property
     def models(self) -> str:
+        if self.started.is_program:  # the first line cannot know which models it will ask
+            return ", ".join(self._models_asked) or AS_ASKED
         return models_text(self.started.models)
+
+    @cached_property
+    def _models_asked(self) -> list[str]:
+        return sorted({record.data.model for record in self.read(self.seqs(LlmCalled.tag), _Asked)})
 
     @property
     def status(self) -> Status:
@@ -191,7 +203,7 @@ class Recording(Log):
         """The same run as it stands now."""
         fresh = copy(self)
         fresh._may_be_cut = may_be_cut
-        for remembered in ("index", "opening", "metadata"):
+        for remembered in ("index", "opening", "metadata", "_models_asked"):
             vars(fresh).pop(remembered, None)
         fresh._cached = cached and self.folder is not None
         return fresh

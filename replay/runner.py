@@ -29,6 +29,7 @@ from simledger.events.core import InputRead, RunStarted
 from simledger.events.errors import (
     BadInput,
     Diverged,
+    ProgramFailed,
     ScenarioFailed,
     SimledgerError,
     Stopped,
@@ -279,6 +280,10 @@ class _Runner:
                     os.truncate(self._run.path, keep)
             self._gateway.close(hurry=hurry)
 
+    @property
+    def _arguments(self) -> str:
+        return shlex.quote(self._run.name) + " -- COMMAND" * self._run.started.is_program
+
     def stopped(self, stop: Stopped) -> Stopped:
         bug = f"{self._account_of(stop.__cause__)} Mend it first." if stop.__cause__ else ""
         name, reason = self._run.name, self._secrets.redact_message(f"{stop}{bug}")
@@ -287,14 +292,22 @@ class _Runner:
                 replace(self._metadata, stopped=reason).write(self._folder)
         error = type(stop)(
             f"{name} stopped. {reason}\nEvery reply that arrived is kept. "
-            f"Continue with `simledger resume {shlex.quote(name)}`, and the same store and server."
+            f"Continue with `simledger resume {self._arguments}`, and the same store and server."
         )
-        error.reason = reason
+        error.reason, error.exit_code = reason, stop.exit_code
         return error
 
     def _failed(self, error: Exception) -> SimledgerError:
         if isinstance(error, BadInput):  # the scenario's own verdict on a setting or a model
             return BadInput(self._secrets.redact_message(str(error)))
+        if isinstance(error, ProgramFailed):
+            failed = ProgramFailed(
+                error.exit_code,
+                f"{self._run.name} failed. {error} Mend it, then keep the paid replies with "
+                f"`simledger fork {self._arguments}`.",
+            )
+            failed.reason = str(error)
+            return failed
         name, account = self._run.name, self._account_of(error)
         failure = ScenarioFailed(
             f"{name} failed{account} Mend the cause, then keep the paid replies with "

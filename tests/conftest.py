@@ -31,7 +31,7 @@ def empty_folder(tmp_path, monkeypatch):
     """Each test starts in an empty folder, with no key that could reach a real provider."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "SIMLEDGER_")):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "SIMLEDGER_")):
             monkeypatch.delenv(name)
     before = dict(definition.defined)
     yield

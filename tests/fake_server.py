@@ -17,6 +17,17 @@ class Response:
     headers: dict = field(default_factory=dict)
 
 
+@dataclass
+class Stream:
+    """Server-sent events. A part that is a function is called there, and `DROP` hangs up."""
+
+    parts: list
+
+
+class Request(dict):
+    """A request's JSON, with its `path` and `headers`."""
+
+
 def completion(content, finish_reason="stop", usage=USAGE, **message):
     choice = {"message": {"role": "assistant", "content": content, **message}}
     return Response({"choices": [choice | {"finish_reason": finish_reason}], "usage": usage})
@@ -29,7 +40,7 @@ def error(status, message, headers=None, **fields):
 class FakeServer(ThreadingHTTPServer):
     """`answer` maps a request's JSON to a reply's text, a `Response` or `DROP`."""
 
-    request_queue_size = 256
+    request_queue_size = 2048
 
     def __init__(self, answer):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -52,11 +63,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        content = self.rfile.read(int(self.headers["Content-Length"]))
+        request = Request(json.loads(content))
         self.server.requests.append(request)
         headers = {name.lower(): value for name, value in self.headers.items()}
         self.server.seen_headers.append({"path": self.path, **headers})
+        request.path, request.headers, request.content = self.path, headers, content
         response = self.server.answer(request)
+        if isinstance(response, Stream):
+            self._stream(response.parts)
+            return
         if response is DROP:
             self.close_connection = True
             return
@@ -69,6 +85,20 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body.encode())
+
+    def _stream(self, parts):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream; charset=utf-8")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for part in [*parts, ""]:
+            if part is DROP:
+                self.close_connection = True
+                return
+            if callable(part):
+                part()
+            else:
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(part.encode()), part.encode()))
 
     def log_message(self, *_):
         pass

@@ -27,6 +27,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     running.run,
+    running.exec_,
     running.resume,
     running.fork,
     studying.sweep,
@@ -46,7 +47,7 @@ for command in (
     viewing.report,
     viewing.view,
 ):
-    app.command()(command)
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def start() -> None:

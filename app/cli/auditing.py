@@ -21,7 +21,8 @@ from simledger.cli.displays import (
 from simledger.cli.options import Format, models_from
 from simledger.cli.study_displays import StudyFormat, say_audit, say_estimate
 from simledger.cli.studying import study_progress
-from simledger.cli.terminal import progress, say, say_json, say_table
+from simledger.cli.terminal import beside_a_program, progress, say, say_json, say_table
+from simledger.events.core import OutputWritten
 from simledger.events.errors import BadInput
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.store import Store
@@ -37,6 +38,8 @@ RunOrStudy = Annotated[
 
 def replay(
     run: RunOrStudy,
+    command: flags.CommandArgument = None,
+    output: flags.OutputFlag = None,
     scenario: flags.ScenarioFlag = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the log that it makes.")] = None,
     store: flags.StoreFlag = None,
@@ -44,19 +47,28 @@ def replay(
 ) -> None:
     """Run the code again with no model, and compare every byte."""
     if study := find_study(run, store):
-        if out:
-            raise BadInput("--out writes one log. Name one of the study's runs.")
+        if out or output:
+            raise BadInput("--out and --output are for one log. Name one of the study's runs.")
         with redirect_stdout(sys.stderr):
-            audit = replay_study(study, scenario)
-        _end_audit(study, audit, "replay to the same bytes, with no model called", format)
+            audit = replay_study(study, scenario, command=command)
+        with beside_a_program(command):
+            _end_audit(study, audit, "replay to the same bytes, with no model called", format)
     with redirect_stdout(sys.stderr):
-        replayed = api.replay(run, scenario, store=store, out=out)
-    if format is Format.JSON:
-        say_json(replayed.summary() | {"identical": True})
-        return
-    ending = ", down to its failure" if replayed.ending == "failed" else ""
-    say(f"{replayed.name} replays to the same bytes{ending}, with no model called.", "bold green")
-    say(f"{len(replayed):,} events, recorded with {replayed.models}\nhead {replayed.head}")
+        replayed = api.replay(
+            run, scenario, store=store, out=out, command=command, output=output or ()
+        )
+    with beside_a_program(command):
+        if format is Format.JSON:
+            say_json(replayed.summary() | {"identical": True})
+            return
+        ending = ", down to its failure" if replayed.ending == "failed" else ""
+        verdict = f"{replayed.name} replays to the same bytes{ending}, with no model called."
+        say(verdict, "bold green")
+        say(f"{len(replayed):,} events, recorded with {replayed.models}\nhead {replayed.head}")
+        given = {path.name for path in output or ()}
+        for record in replayed.events(OutputWritten) if command else ():
+            if record.data.name not in given:
+                say(f"Its output {record.data.name} was not compared. Name that with --output.")
 
 
 def verify(

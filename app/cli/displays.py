@@ -31,7 +31,7 @@ def say_outcome(run: Recording, format: Format) -> None:
     for call in run.events(LlmCalled):
         outcomes[call.data.outcome] += 1
         roles.add(call.data.role)
-    for role in run.started.models.keys() - roles:
+    for role in () if run.started.is_program else run.started.models.keys() - roles:
         print(
             printable(f"No call had the role {role!r}, so its model was unused."), file=sys.stderr
         )

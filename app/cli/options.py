@@ -51,6 +51,12 @@ ModelFlag = Annotated[
 EmbedderFlag = Annotated[
     str | None, _option("--embedder", "NAME", "lexical, all-MiniLM-L6-v2, or one on a server.")
 ]
+CommandArgument = Annotated[
+    list[str] | None, Argument(metavar="[-- COMMAND]", help="A recorded program's command.")
+]
+OutputFlag = Annotated[
+    list[Path] | None, _option("--output", "FILE", "A file that the program writes, to compare.")
+]
 WorkersFlag = Annotated[int | None, _option("--workers", "N", "Cells at once. Else one a core.")]
 ClusterFlag = Annotated[
     str | None, _option("--cluster", "ADDRESS", "Run the cells on this Dask scheduler.")
@@ -76,8 +82,8 @@ def _options(
         bool, Option("--switch-endpoint", help="The same models are now at another endpoint.")
     ] = False,
     concurrency: Annotated[
-        int, Option(metavar="N", help="Calls in flight at each endpoint.")
-    ] = Options.concurrency,
+        int | None, _option("--concurrency", "N", "Calls in flight at each endpoint. Else 8.")
+    ] = None,
     max_calls: Annotated[int | None, _option("--max-calls", "N", "Stop before call N + 1.")] = None,
     budget: Annotated[
         float | None, _option("--budget", "USD", "Stop before spending more.")
@@ -106,7 +112,7 @@ def _options(
         "base_url": _only(base_url, "--base-url"),
         "api_key_env": _only(api_key_env, "--api-key-env"),
         "switch_endpoint": switch_endpoint,
-        "concurrency": concurrency,
+        **({} if concurrency is None else {"concurrency": concurrency}),
         "max_calls": max_calls,
         "budget": budget,
         "prices": dict(map(_price, price or ())),

@@ -1,4 +1,4 @@
-"""The commands that can spend money: run, resume and fork."""
+"""The commands that can spend money: run, exec, resume and fork."""
 
 from typing import Annotated, Any
 
@@ -8,7 +8,7 @@ from simledger import api
 from simledger.cli import options as flags
 from simledger.cli.displays import say_fork_estimate, say_outcome
 from simledger.cli.options import Format, models_from, settings_from, split
-from simledger.cli.terminal import progress
+from simledger.cli.terminal import beside_a_program, progress
 from simledger.events.errors import BadInput
 
 
@@ -44,9 +44,31 @@ def run(
 
 
 @flags.asking_models
+def exec_(
+    options: dict[str, Any],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND", help="The program to record.")],
+    name: flags.NameFlag = None,
+    seed: Annotated[
+        int | None,
+        Option(metavar="N", help="Its unseeded draws derive from this. Else one is drawn."),
+    ] = None,
+    model: flags.ModelFlag = None,
+    output: flags.OutputFlag = None,
+    store: flags.StoreFlag = None,
+    format: flags.FormatFlag = Format.TEXT,
+) -> None:
+    """Record any program that asks a model, unchanged."""
+    given = {"seed": seed, "model": models_from(model), "output": output or (), "name": name}
+    with beside_a_program(command):
+        say_outcome(api.exec_(command, store=store, **given, **options), format)  # type: ignore[arg-type]
+
+
+@flags.asking_models
 def resume(
     options: dict[str, Any],
     run: flags.RunArgument,
+    command: flags.CommandArgument = None,
+    output: flags.OutputFlag = None,
     scenario: flags.ScenarioFlag = None,
     model: flags.ModelFlag = None,
     embedder: flags.EmbedderFlag = None,
@@ -54,23 +76,28 @@ def resume(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Continue a stopped run, keeping every reply that had arrived."""
-    with progress() as show:
+    with progress(is_shown=not command) as show:
         options["progress"] = show
         resumed = api.resume(
             run,
+            command=command,
+            output=output or (),
             scenario=scenario,
             model=models_from(model),
             embedder=embedder,
             store=store,
             **options,
         )
-    say_outcome(resumed, format)
+    with beside_a_program(command):
+        say_outcome(resumed, format)
 
 
 @flags.asking_models
 def fork(
     options: dict[str, Any],
     run: flags.RunArgument,
+    command: flags.CommandArgument = None,
+    output: flags.OutputFlag = None,
     name: flags.NameFlag = None,
     set_: flags.SetFlag = None,
     config: flags.ConfigFlag = None,
@@ -94,10 +121,12 @@ def fork(
         raise BadInput(
             "Give one --reply or --flip: the runs part at it. Fork the fork for the next."
         )
-    with progress() as show:
+    with progress(is_shown=not command) as show:
         options["progress"] = show
         forked: Any = api.fork(
             run,
+            command=command,
+            output=output or (),
             name=name,
             config=settings_from(config, set_),
             scenario=scenario,
@@ -111,7 +140,8 @@ def fork(
             store=store,
             **options,
         )
-    (say_fork_estimate if dry_run else say_outcome)(forked, format)
+    with beside_a_program(command):
+        (say_fork_estimate if dry_run else say_outcome)(forked, format)
 
 
 def _override(flag: str) -> tuple[int, str]:

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -118,10 +118,13 @@ def cell(value: Any) -> str:
 
 
 @contextmanager
-def progress() -> Iterator["Callable[[Meter], None]"]:
+def progress(*, is_shown: bool = True) -> Iterator["Callable[[Meter], None]"]:
     """A live line on stderr, or a plain one every ten seconds. A scenario's prints go there too."""
     from rich.console import Console
 
+    if not is_shown:  # a recorded program has the terminal
+        yield lambda _: None
+        return
     screen, ticks = Console(stderr=True, markup=False, highlight=False), 0
 
     def show(meter: Meter) -> None:
@@ -135,6 +138,11 @@ def progress() -> Iterator["Callable[[Meter], None]"]:
 
     with screen.status("starting") as status, redirect_stdout(sys.stderr):
         yield show
+
+
+def beside_a_program(command: object) -> AbstractContextManager[object]:
+    """A recorded program's stdout is its own, so simledger then speaks on stderr."""
+    return redirect_stdout(sys.stderr) if command else nullcontext()
 
 
 def _for_json(value: Any) -> Any:

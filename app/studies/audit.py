@@ -1,11 +1,13 @@
 """`replay` and `verify` of a whole study. One bad cell does not hide the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from simledger.definition import Scenario
 from simledger.events.errors import DamagedLog, Diverged
+from simledger.programs.code import Program
+from simledger.programs.command import Command
 from simledger.registry import ScenarioName, find_beside, scenario_at_hand, scenario_of
 from simledger.replay import runner
 from simledger.replay.checks import Check, head_check, verify_run
@@ -34,9 +36,11 @@ class StudyAudit(msgspec.Struct, frozen=True):
         return self.ok
 
 
-def replay_study(study: Study, scenario: ScenarioName | None = None) -> StudyAudit:
+def replay_study(
+    study: Study, scenario: ScenarioName | None = None, *, command: Sequence[str] | None = None
+) -> StudyAudit:
     """Run each cell's code again with no model, and compare every byte."""
-    given = _given(study, scenario)
+    given = Program.of(Command.of(command)) if command else _given(study, scenario)
 
     def replay(run: Recording) -> list[Check]:
         runner.replay(run, job_of(scenario_of(run, given), run))

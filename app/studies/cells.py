@@ -25,6 +25,7 @@ class CellResult(msgspec.Struct, frozen=True):
     cost: float | None = 0.0
     measures: dict[str, float | None] = {}
     problem: str | None = None
+    models: list[str] = []  # those that answered
 
 
 def result_of(cell: Cell, run: Recording | None, problem: str | None) -> CellResult:
@@ -43,6 +44,7 @@ def result_of(cell: Cell, run: Recording | None, problem: str | None) -> CellRes
             calls=calls,
             unusable=calls - usage.total("ok"),
             cost=run.cost,
+            models=sorted(usage.by_model),
             measures=measures_in(run.results),
             problem=None if run.ending == "finished" else problem,
         )

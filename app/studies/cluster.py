@@ -15,6 +15,7 @@ from typing import Any
 from simledger.definition import Scenario
 from simledger.engine.gateway.limiter import RemoteLimiter
 from simledger.events.errors import BadInput, SimledgerError
+from simledger.programs.command import Command
 from simledger.studies.executors import INTERRUPTED, MAX_WORKERS, Executor, Link, interrupting
 from simledger.studies.manifest import StudyFolder
 from simledger.studies.tasks import CellTask, Outcome, perform
@@ -191,6 +192,10 @@ class _RemoteTask:
             task = replace(self.task, store=Path(scratch))
             if self.code is not None:
                 task = replace(task, setup=replace(task.setup, scenario=self._kept_code()))
+            if isinstance(command := task.setup.scenario, Command):  # run where the worker is
+                task = replace(
+                    task, setup=replace(task.setup, scenario=replace(command, folder=None))
+                )
             if self.files:
                 unpack(self.files, task.store / task.run)
             outcome = perform(task, limits, interrupting(channel.is_over, channel.send))

@@ -19,6 +19,7 @@ from simledger.engine.gateway.routing import Router
 from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
 from simledger.events.log import text_of
+from simledger.programs.code import Program
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
@@ -101,7 +102,10 @@ def estimate_plan(
         if run is None or run.ending is None or (retry_failed and run.ending == "failed"):
             rows[cell.condition].to_run += 1
             firsts.setdefault(cell.condition, cell)
-    if plan.manifest.interventions:
+    rehearsed: dict[str, Usage | str]
+    if isinstance(plan.scenario, Program):
+        rehearsed = dict.fromkeys(firsts, "A command has no such players. Run one seed to see.")
+    elif plan.manifest.interventions:
         rehearsed = _after_the_event(plan)
     else:
         rehearsed = _rehearse(plan, folder, list(firsts.values()), workers)

@@ -13,6 +13,7 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.config import paths_from
+from simledger.engine.gateway.embedders import LEXICAL
 from simledger.engine.gateway.models import RULES, Embedder, Models, models_text, read_catalog
 from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.requests import DEFAULT_ROLE
@@ -20,6 +21,8 @@ from simledger.engine.gateway.routing import Router
 from simledger.events.core import InputRead, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
+from simledger.programs.code import Program, models_for
+from simledger.programs.command import Command
 from simledger.registry import find, installed
 from simledger.replay import forks
 from simledger.replay.planning import new_job
@@ -74,7 +77,7 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
     else:
         spec = specs.read_spec(file := specs.file_of(study))
     folder = file.parent if file else Path()
-    scenario, address = _scenario_of(spec.scenario, folder)
+    scenario, address = _scenario_of(spec, folder)
     kind, stem = scenario.config_type, file.stem if file else scenario.name
     known, given = list(kind.model_fields), specs.models_of(changes.get("model"))
     with_own_models = _changed(spec, changes | {"model": None}, known)
@@ -91,9 +94,11 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
         if varied := clash(dict(dotted(choice.settings)), config):
             raise BadInput(f"The study varies {varied}, so --set cannot fix it. Edit the file.")
         layers = [*(paths_from(folder, own, kind) for own in (spec.set, choice.settings)), config]
-        models = {DEFAULT_ROLE: RULES, **specs.models_of(choice.model), **given}
+        models, embedder = {**specs.models_of(choice.model), **given}, spec.embedder
+        if isinstance(scenario, Program):
+            models, embedder = models_for(models, options), LEXICAL
         try:
-            router = Router.of(models, spec.embedder, options)
+            router = Router.of(models, embedder, options)
             job = new_job(scenario, layers, 0, changes.get("order") or spec.order, router)
         except BadInput as error:
             raise BadInput(f"In the condition {label!r}: {error}") from None
@@ -112,8 +117,12 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
     return Plan(name, scenario, manifest, setups, {}, measures)
 
 
-def _scenario_of(given: Any, folder: Path) -> tuple[Scenario, str | Scenario]:
+def _scenario_of(spec: Spec, folder: Path) -> tuple[Scenario, str | Command | Scenario]:
     """The scenario, and the name by which another process finds it, if there is one."""
+    if spec.command is not None:
+        command = Command.of(spec.command, (), os.fspath(folder.absolute()))
+        return Program.of(command, command.settings), command
+    given = spec.scenario
     if isinstance(given, str | os.PathLike) and ".py" in os.fspath(given):
         path = os.fspath((folder / Path(given).expanduser()).absolute())
         found = find(path)

@@ -78,7 +78,7 @@ def _gaps(study: Study, rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _sources(study: Study) -> Iterator[str]:
-    if any(RULES in re.split(", |=", condition.model) for condition in study.conditions):
+    if RULES in re.split(", |; |=", study.models):
         yield "rules stands for rule-based players, not a language model."
     if study.manifest.overrides:
         yield f"Changed from the study's file: {label_of(study.manifest.overrides)}."

@@ -26,8 +26,9 @@ StudySource = str | os.PathLike[str] | Mapping[str, Any]
 class Spec(msgspec.Struct, frozen=True):
     """From Python, the scenario, models and embedder may be objects as well as names."""
 
-    scenario: Any
     seeds: Any
+    scenario: Any = None
+    command: Any = None
     about: str = ""
     model: Any = None
     models: list[Any] | None = None
@@ -74,8 +75,10 @@ def spec_from(content: Mapping[str, Any]) -> Spec:
             error = unknown("study key", str(key), Spec.__struct_fields__)
             raise BadInput(f"{error} A scenario's settings go under [set] or [grid].")
     for key, example in {"scenario": '"signalling"', "seeds": "[7, 42, 123]"}.items():
-        if key not in content:
+        if key not in content and (key, "command" in content) != ("scenario", True):
             raise BadInput(f"The study needs a line like {key} = {example}, above any [table].")
+    if "scenario" in content and "command" in content:
+        raise BadInput("A study runs a scenario or a command. Keep one of the two.")
     try:
         return msgspec.convert(content, Spec)
     except msgspec.ValidationError as error:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from simledger.engine.gateway.models import AS_ASKED, RULES
 from simledger.events.errors import BadInput, unknown
 from simledger.registry import ScenarioName, with_projections
 from simledger.replay.pack import kind_of
@@ -126,7 +128,11 @@ class Study:
 
     @property
     def models(self) -> str:
-        return "; ".join(dict.fromkeys(condition.model for condition in self.conditions))
+        answered = sorted({model for cell in self._stored_cells for model in cell.models})
+        text = "; ".join(dict.fromkeys(condition.model for condition in self.conditions))
+        if answered and RULES not in answered:  # every role had a model of its own
+            text = re.sub(rf"(^|; ){RULES}, ", r"\1", text)
+        return text.replace(AS_ASKED, ", ".join(answered) or AS_ASKED)
 
     @property
     def head(self) -> str:

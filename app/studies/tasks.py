@@ -23,6 +23,8 @@ from simledger.events.errors import (
     SimledgerError,
     UndeclaredEffect,
 )
+from simledger.programs.code import Program
+from simledger.programs.command import Command
 from simledger.registry import find
 from simledger.replay import runner
 from simledger.replay.metadata import Metadata, Source
@@ -39,7 +41,7 @@ Report = Callable[[Meter], None]
 class Setup:
     """All that a cell's log depends on. Input files travel in it as text."""
 
-    scenario: str | Scenario
+    scenario: str | Command | Scenario
     source: Source | None
     started: RunStarted
     files: tuple[InputRead, ...]
@@ -60,7 +62,9 @@ class Setup:
     @property
     def can_travel(self) -> bool:
         """Whether it is all names. A notebook's functions and classes exist only in its process."""
-        return isinstance(self.scenario, str) and not any(m.function for m in self.models.values())
+        return not isinstance(self.scenario, Scenario) and not any(
+            m.function for m in self.models.values()
+        )
 
 
 @dataclass(frozen=True)
@@ -121,9 +125,9 @@ def _advance(task: CellTask, options: Options, limits: "Limits") -> None:
 
 
 @cache
-def _find(scenario: str | Scenario, source: Source | None) -> Scenario:
+def _find(scenario: str | Command | Scenario, source: Source | None) -> Scenario:
     """A file is run once in each worker. `source` keys the cache."""
-    return find(scenario)
+    return Program.of(scenario) if isinstance(scenario, Command) else find(scenario)
 
 
 def _one_line(error: SimledgerError) -> str:

@@ -34,6 +34,7 @@ from simledger.engine.gateway.requests import (
     flat_params,
 )
 from simledger.engine.gateway.transport import Transport
+from simledger.events.core import LlmCalled
 from simledger.events.encoding import encode, encode_sorted
 from simledger.events.errors import Stopped
 
@@ -42,8 +43,15 @@ _SMALLEST_CONTEXT = 1000
 
 class Client:
     def __init__(
-        self, model: Model, provider: str | None, price: Price | None, transport: Transport
+        self,
+        model: Model,
+        provider: str | None,
+        price: Price | None,
+        transport: Transport,
+        *,
+        has_budget: bool,
     ) -> None:
+        self.has_budget = has_budget
         self.tier: str | None = None  # the dearer service tier that the server has used, if any
         self.longest_reply: int | None = None  # known once the server has refused a larger cap
         self._model, self._price, self._transport = model, price, transport
@@ -83,11 +91,14 @@ class Client:
                     self._learnt[shape] = self._learnt.get(shape, self._presets) | {change}
                     self._warn_once("adapting", to=change, cause=error.message)
         if cap and NO_BUDGET_CAP in adaptations:
-            bound = cap + request.most_tokens  # the limit may be on both together
-            self.longest_reply = min(bound, self.longest_reply or bound)
+            self._note_limit(cap, request)
         receipt, usage = self._receipt(request, body)
         receipt.adaptations = self._changes(request, adaptations, cap)
         return self._read(body, request, usage, receipt), receipt
+
+    def _note_limit(self, refused_cap: int, request: Request) -> None:
+        bound = refused_cap + request.most_tokens  # the limit may be on both together
+        self.longest_reply = min(bound, self.longest_reply or bound)
 
     def _changes(self, request: Request, adaptations: set[str], cap: int | None) -> tuple[str, ...]:
         """The adaptations that made a difference to this request."""
@@ -164,7 +175,7 @@ class Client:
         if tier not in (None, "auto", "default", "flex"):
             self.tier = str(tier)
         tokens_in = usage.prompt_tokens
-        tokens_out = usage.output_tokens if isinstance(request, Request) else 0
+        tokens_out = usage.output_tokens if request.logged_as == LlmCalled.tag else 0
         usd = usage.stated_usd
         if usd is None and self._price and tokens_in is not None and tokens_out is not None:
             cache = (usage.cache_read or 0, usage.cache_write)

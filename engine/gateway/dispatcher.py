@@ -8,7 +8,7 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ from simledger.engine.gateway.requests import (
     Call,
     EffectRequest,
     ModelRequest,
+    RelayedRequest,
     Request,
     RequestId,
     Response,
@@ -39,6 +40,7 @@ from simledger.engine.gateway.requests import (
     output_cap,
 )
 from simledger.engine.gateway.routing import Router
+from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, OverBudget, SimledgerError, Stopped
 
 if TYPE_CHECKING:
@@ -71,6 +73,13 @@ class EventLoopThread:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
     def close(self) -> None:
+        async def cancel_the_rest() -> None:
+            for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            if tasks:
+                await asyncio.wait(tasks, timeout=1)
+
+        self.run(cancel_the_rest())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
@@ -90,7 +99,7 @@ class Dispatcher:
         self._router, self._options = router, router.options
         self._journal, self._limits, self._secrets = journal, limits, secrets
         self._meter, self._cut = meter, cut
-        self._routes: dict[str, Route] = {}
+        self._routes: dict[Hashable, Route] = {}
         self._transports: dict[Endpoint, Transport] = {}
         self._effect_slots = asyncio.Semaphore(self._options.concurrency)
         self._submitted: deque[Call] = deque()
@@ -166,8 +175,8 @@ class Dispatcher:
         return response
 
     async def _ask(self, request: ModelRequest, call: Call) -> AnyResponse:
-        route = self._route(request.role)
-        if isinstance(request, Request):
+        route = self._route(request)
+        if type(request) is Request:
             request = functions.with_params(request, route.model)
         attempt = 0
         try:
@@ -207,7 +216,7 @@ class Dispatcher:
                     f"{failure.message}\nIf that concerns this one request only, add --reject "
                     f"{request.label} to log the call as rejected and go on."
                 ) from None
-            response = Response(failure.cause, outcome="rejected")
+            response = failure.response or Response(failure.cause, outcome="rejected")
             receipt = failure.receipt or Receipt(*request.id, 0.0)
         except PassingFailure as failure:
             self._settle_failure(request, reserved, failure.receipt, failure.maybe_billed)
@@ -222,6 +231,11 @@ class Dispatcher:
             if cap and _is_cut_by(cap, response, receipt):
                 self._settle(request, "cut", reserved, receipt)
                 self._cut.add(request.id)
+                if isinstance(request, RelayedRequest) and request.stream.has_begun and not is_all:
+                    raise Stopped(
+                        "The budget's cap cut a stream that the program had begun to read. A "
+                        "resume asks for it again, with all that is left."
+                    )
                 if is_all:
                     raise OverBudget(
                         f"What was left of its ${self._options.budget:g} paid for {cap:,} tokens, "
@@ -257,10 +271,13 @@ class Dispatcher:
     def _claim(self, request: ModelRequest, route: Route) -> Claim:
         if route.price is None:
             return Claim(route.lane)
-        params = flat_params(request.params) if isinstance(request, Request) else {"max_tokens": 1}
+        params = {"max_tokens": 1}  # an embedding has no output
+        if isinstance(request, Request) and request.logged_as == LlmCalled.tag:
+            params = flat_params(request.params)
         tier = params.get("service_tier") or (route.client and route.client.tier)
         tokens_in = request.most_tokens
         usd_in, usd_out = route.price.highest_rates(tokens_in, str(tier) if tier else None)
+        usd_out *= n if type(n := params.get("n")) is int and n > 1 else 1  # a program's choices
         if cap := output_cap(params):
             return Claim(route.lane, tokens_in * usd_in + cap * usd_out)
         most = (route.client and route.client.longest_reply) or MAX_SHARED_CAP
@@ -268,20 +285,30 @@ class Dispatcher:
             route.lane, tokens_in * usd_in, usd_out, 0 if request.id in self._cut else most
         )
 
-    def _route(self, role: str) -> Route:
-        role = self._router.role_serving(role)
-        if role not in self._routes:
-            model, client = self._router.model(role), None
-            price = self._router.price(role)
+    def _route(self, request: ModelRequest) -> Route:
+        router, role = self._router, self._router.role_serving(request.role)
+        asked = (
+            (request.params["model"], request.api) if isinstance(request, RelayedRequest) else ()
+        )
+        if (role, asked) not in self._routes:
+            client = None
+            if asked:
+                router = router.as_asked(role, *asked)
+                router.check_prices([role])
+            model, price = router.model(role), router.price(role)
             if model.is_served:
                 from simledger.engine.gateway.client import Client
+                from simledger.engine.gateway.relay import Relay
 
-                endpoint = self._router.endpoint(role)
-                client = Client(model, endpoint.provider, price, self._transport(endpoint))
+                endpoint, has_budget = router.endpoint(role), self._options.budget is not None
+                parts = (model, endpoint.provider, price, self._transport(endpoint))
+                client = (Relay if asked else Client)(*parts, has_budget=has_budget)
+            elif asked:
+                raise BadInput(f"A program needs a served model, and {model.name} is not one.")
             elif model.function is None:
                 raise BadInput(f"The model {model.name} is a function. Pass it again, from Python.")
-            self._routes[role] = Route(model, Lane(*self._router.lane(role)), price, client)
-        return self._routes[role]
+            self._routes[role, asked] = Route(model, Lane(*router.lane(role)), price, client)
+        return self._routes[role, asked]
 
     def _transport(self, endpoint: Endpoint) -> "Transport":
         from simledger.engine.gateway.transport import Transport

@@ -14,7 +14,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from simledger.engine.gateway.journal import Receipt
-from simledger.engine.gateway.requests import Response
+from simledger.engine.gateway.requests import EmbeddingResponse, Response
 from simledger.events.core import Outcome
 from simledger.events.errors import Stopped
 
@@ -74,6 +74,7 @@ class UnknownFailure(Exception):
     message: str
     cause: str  # the provider's own words, to log if the user says so
     receipt: Receipt | None = None
+    response: Response | EmbeddingResponse | None = None  # to log, if it is more than the cause
 
 
 @dataclass

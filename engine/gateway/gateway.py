@@ -1,7 +1,7 @@
 """Finds the response to each request: in the journal, in this process, or by really asking."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,7 @@ class Gateway:
         self._kept: dict[RequestId, Entry] = {}
         self._cut: set[RequestId] = set()
         self._done: SimpleQueue[Call] = SimpleQueue()
+        self.on_done: Callable[[Call], None] = self._done.put  # called on another thread
         self._dispatcher: Dispatcher | None = None
         self._next_tick = 0.0
         self._read_journal()
@@ -120,6 +121,11 @@ class Gateway:
                 again = self._run_here(request, is_counted=False)
                 _compare(request, logged, again, f" at event {seq}")
 
+    def unlogged(self) -> Iterable[Entry]:
+        """The latest entry of each request that the journal has a response or a place for."""
+        entries = {entry.id: entry for entry in self._journal.entries()}.values()
+        return (e for e in entries if e.id in self._kept or e.step == "inherited")
+
     def tick(self) -> None:
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_S
@@ -142,7 +148,7 @@ class Gateway:
             return None
 
     def _dispatch(self, call: Call) -> None:
-        call.is_dispatched, call.on_done = True, self._done.put
+        call.is_dispatched, call.on_done = True, self.on_done
         self._started_dispatcher().submit(call)
 
     def _started_dispatcher(self) -> "Dispatcher":
@@ -285,7 +291,7 @@ class DryGateway(Gateway):
             call.response = super()._run_model(request, Model(RULES))
         elif isinstance(request, EmbeddingRequest):
             call.response = super()._run_model(request, Model(LEXICAL))
-        self._done.put(call)
+        self.on_done(call)
 
     def _runs_at_its_turn(self, request: AnyRequest) -> bool:
         role = getattr(request, "role", None)

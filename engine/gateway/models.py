@@ -24,6 +24,7 @@ from simledger.events.errors import BadInput, unknown
 
 RULES = "rules"
 FUNCTION = "function"  # the provider of a function that is journalled like a server
+AS_ASKED = "(as asked)"  # a recorded program names the model in each request
 SUGGESTED_MODEL = "gpt-6-luna"
 _UNNAMED = "function:"  # begins the logged name of a function that the user did not name
 

@@ -5,15 +5,16 @@ it (`sample`). A response has the field names of the event that logs it, so it c
 from the log as well as from the journal.
 """
 
+import re
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 
 from simledger.engine.global_random import derive_seed
 from simledger.engine.random import Stream
-from simledger.events.core import EffectRan, LlmCalled, Outcome, TextEmbedded
+from simledger.events.core import EffectRan, Exchange, LlmCalled, Outcome, TextEmbedded
 from simledger.events.encoding import encode, plain
 from simledger.events.log import text_of
 
@@ -25,6 +26,7 @@ RequestId = tuple[str, int]
 
 _MAX_IMAGE_TOKENS = 50_000  # the most that any provider is known to bill for one is 48,169
 _TEMPLATE_TOKENS = 256  # for what a server adds to the prompt
+_IMAGE = re.compile(rb'"image_url":|"type":"(?:image|input_file|file|document)"')
 _NOT_PARAMS = {
     "model": "Choose among the run's models with role=.",
     "messages": "Pass the messages as the first argument.",
@@ -53,12 +55,14 @@ class Response(msgspec.Struct, frozen=True, omit_defaults=True):
     outcome: Outcome = "ok"
     model: str = ""
     role: str = DEFAULT_ROLE
+    http: Exchange | None = None
 
 
 class EmbeddingResponse(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str
     packed: bytes
     input_tokens: int | None = None
+    http: Exchange | None = None
 
     @classmethod
     def of(
@@ -122,11 +126,33 @@ class Request(AnyRequest, frozen=True):
     def most_tokens(self) -> int:
         """A token is never shorter than a byte. The schema may be sent in the prompt as well."""
         sent = encode((self.messages, self.params, self.schema, self.schema))
-        return len(sent) + _TEMPLATE_TOKENS + sent.count(b'"image_url":') * _MAX_IMAGE_TOKENS
+        return len(sent) + _TEMPLATE_TOKENS + len(_IMAGE.findall(sent)) * _MAX_IMAGE_TOKENS
 
     def random(self) -> Stream:
         """A new stream from this call's seed, for a model function that draws."""
         return Stream(self.seed)
+
+
+class OpenStream(Protocol):
+    """Where a stream's chunks go as they come."""
+
+    has_begun: bool
+
+    def send(self, text: str) -> None: ...
+
+
+class RelayedRequest(Request, frozen=True, kw_only=True):
+    """A recorded program's request. `params` is its body without the messages."""
+
+    api: str
+    task: str = ""
+    content: bytes = b""
+    headers: dict[str, str] = {}
+    stream: OpenStream = None  # type: ignore[assignment]  # set on one that is to be sent
+
+
+class RelayedEmbedding(RelayedRequest, frozen=True):
+    logged_as = TextEmbedded.tag
 
 
 class EmbeddingRequest(AnyRequest, frozen=True):
@@ -181,4 +207,5 @@ def flat_params(params: dict[str, Any]) -> dict[str, Any]:
 
 def output_cap(params: dict[str, Any]) -> int | None:
     flat = flat_params(params)
-    return max(int(flat.get(name) or 0) for name in OUTPUT_CAPS) or None
+    caps = (flat.get(name) for name in (*OUTPUT_CAPS, "max_output_tokens"))
+    return max((cap for cap in caps if type(cap) is int and cap > 0), default=None)

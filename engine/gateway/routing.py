@@ -1,6 +1,7 @@
 """Which model answers for each role, and which endpoint it may be asked at."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TypeVar
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from simledger.engine.gateway.embedders import LEXICAL, MINILM
 from simledger.engine.gateway.keys import Secrets
 from simledger.engine.gateway.models import (
+    AS_ASKED,
     RULES,
     Embedder,
     GivenModel,
@@ -70,6 +72,24 @@ class Router:
             if not is_same_name or model in catalog:
                 models[role] = resolve(model, catalog, options.base_url)
         return cls(models, options)
+
+    def as_asked(self, role: str, name: str, api: str) -> "Router":
+        """With the model that a recorded program names, unless the user has chosen another."""
+        if self.models[role].name != AS_ASKED:
+            return self
+        model = Model(name)
+        model.provider = None  # the name is the server's own, whatever it looks like
+        if api == "messages" and not self.options.base_url:  # where Anthropic's SDK would ask
+            own = os.environ.get("ANTHROPIC_BASE_URL")
+            url = own and f"{own.rstrip('/')}/v1"
+            model = Model(name, provider="anthropic", base_url=url, api_key_env="ANTHROPIC_API_KEY")
+        router = Router({**self.models, role: model}, self.options)
+        router._refusals = self._refusals
+        return router
+
+    def key_variables(self) -> set[str]:
+        endpoints = (endpoint_of(model, self.options) for model in self.served.values())
+        return {endpoint.key_variable for endpoint in endpoints if endpoint.key_variable}
 
     def role_serving(self, role: str) -> str:
         return role if role in self.models else DEFAULT_ROLE
@@ -162,14 +182,16 @@ class Router:
         """Find a wrong endpoint, a missing key or a missing price before anything is spent."""
         for role in self.served:
             endpoint = self.endpoint(role)
-            if keys:
+            if keys and self.models[role].name != AS_ASKED:  # a program may never ask there
                 endpoint.key()
         self.check_prices()
 
-    def check_prices(self) -> None:
+    def check_prices(self, roles: Iterable[str] | None = None) -> None:
         if self.options.budget is None:
             return
-        for role, model in self.models.items():
+        for role in roles or self.models:
+            if (model := self.models[role]).name == AS_ASKED:
+                continue
             if model.is_plain_function and model.is_inline and role != EMBEDDER:
                 raise BadInput(
                     "A function has no price, so a dollar budget cannot hold. Use max_calls, or "

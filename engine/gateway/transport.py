@@ -46,7 +46,7 @@ class Transport:
         headers.setdefault("Authorization", f"Bearer {key}")
         if credentials := endpoint.basic_credentials:
             headers["Authorization"] = f"Basic {credentials}"
-        self.headers = headers
+        self.headers, self.key = headers, key
         transport: Any = http._transport_for_url(httpx2.URL(self._url))
         self._session: aiohttp.ClientSession = transport.get_client()
         self._settings: dict[str, Any] = {

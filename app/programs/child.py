@@ -1,0 +1,150 @@
+"""The recorded program's process: its environment, whether it is idle, and its end.
+
+Run as a script, this file is the watchdog that ends the program if simledger is killed.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+TOKEN_VARIABLE = "SIMLEDGER_TOKEN"
+
+_POLL_S = 0.0002
+_GAP_S = 0.005  # between replies, where a thread's state cannot be read
+_SETTLE_CPU_S, _BUSY_SETTLE_CPU_S, _SETTLE_S = 2.0, 0.02, 20.0
+_MAX_THREADS = 512
+_GRACE_S = 5.0
+
+
+class Child:
+    def __init__(self, command: Sequence[str], folder: str | None, environment: Mapping[str, str]):
+        self._token = environment[TOKEN_VARIABLE]
+        self._process = subprocess.Popen(command, cwd=folder, env=environment)
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-P", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of Ctrl-C
+        )
+        assert self._watchdog.stdin
+        self._watchdog.stdin.write(f"{self._process.pid} {self._token}".encode())
+        self._watchdog.stdin.flush()
+        pid = self._process.pid
+        self._has_proc = Path(f"/proc/{pid}/task/{pid}/children").exists()
+        self._times_busy = 0
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def settle(self, since: float) -> None:
+        """Wait until the program has done all that it can with the reply that it got at `since`.
+
+        The next reply then cannot race with that work, in a recording or in its replay.
+        """
+        if not self._has_proc:
+            time.sleep(max(0.0, since + _GAP_S - time.monotonic()))
+            return
+        # A program that always computes must not hold up every reply for long.
+        patience_s = _SETTLE_CPU_S if self._times_busy < 2 else _BUSY_SETTLE_CPU_S
+        cpu_before, check_at = None, time.monotonic() + _BUSY_SETTLE_CPU_S / 2
+        # Twice, since one thread can wake another between the readings of the two.
+        while self._is_running() or self._is_running():
+            time.sleep(_POLL_S)
+            if (now := time.monotonic()) > check_at:
+                check_at, cpu_s = now + _BUSY_SETTLE_CPU_S, self.cpu_s()
+                cpu_before = cpu_s if cpu_before is None else cpu_before
+                if cpu_s - cpu_before > patience_s or now > since + _SETTLE_S:
+                    self._times_busy += 1
+                    return
+        self._times_busy = 0
+
+    def cpu_s(self) -> float:
+        """Of the program and the processes that it has started."""
+        total = 0.0
+        with suppress(psutil.Error):
+            for process in _family(self._process.pid) if not self._has_proc else self._processes():
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def interrupt(self) -> None:
+        """Pass on Ctrl-C, unless the terminal has, and give the program time to tidy up."""
+        if not _is_in_the_foreground() and os.name == "posix":
+            self._process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            self._process.wait(_GRACE_S)
+
+    def end(self) -> None:
+        """Leave no process behind."""
+        _kill(self._process.pid if self._process.poll() is None else None, self._token)
+        self._process.wait()
+        self._watchdog.kill()
+        self._watchdog.communicate()
+
+    def _processes(self) -> list[psutil.Process]:
+        return [psutil.Process(pid) for pid in dict.fromkeys(pid for pid, _ in self._threads())]
+
+    def _threads(self) -> list[tuple[int, str]]:
+        """Each thread's process, and its folder in /proc."""
+        threads, waiting = list[tuple[int, str]](), [self._process.pid]
+        while waiting and len(threads) < _MAX_THREADS:
+            pid = waiting.pop()
+            with suppress(OSError):
+                for name in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 (for speed)
+                    threads.append((pid, f"/proc/{pid}/task/{name}"))
+                    waiting += map(int, _read(f"{threads[-1][1]}/children").split())
+        return threads
+
+    def _is_running(self) -> bool:
+        """A thread that waits for a core counts too, so a busy machine cannot mislead us."""
+        states = (_read(f"{folder}/stat").rpartition(b") ")[2][:1] for _, folder in self._threads())
+        return any(state in (b"R", b"D") for state in states)
+
+
+def _read(path: str) -> bytes:
+    try:
+        file = os.open(path, os.O_RDONLY)
+    except OSError:  # the thread has just ended
+        return b""
+    try:
+        return os.read(file, 4096)
+    except OSError:
+        return b""
+    finally:
+        os.close(file)
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
+
+
+def _kill(pid: int | None, token: str) -> None:
+    """A process whose parent has gone is known by the run's token in its environment."""
+    doomed = []
+    with suppress(psutil.Error):
+        doomed = _family(pid) if pid else []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get(TOKEN_VARIABLE) == token:
+                doomed.append(process)
+    for process in doomed:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _is_in_the_foreground() -> bool:
+    with suppress(OSError, AttributeError), Path("/dev/tty").open("rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+if __name__ == "__main__":
+    _pid, _token = sys.stdin.read().split()  # returns when simledger has died
+    _kill(int(_pid), _token)

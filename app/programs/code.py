@@ -1,0 +1,88 @@
+"""An outside program, in the place of a scenario: its command, and the job that runs it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+
+from simledger.definition import Scenario
+from simledger.engine.execute import Job
+from simledger.engine.gateway.gateway import Gateway
+from simledger.engine.gateway.models import AS_ASKED, GivenModel, read_catalog
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import DEFAULT_ROLE
+from simledger.events.core import PROGRAM, InputRead, OutputWritten, RunStarted
+from simledger.events.errors import BadInput, Diverged
+from simledger.events.writer import LogWriter
+from simledger.programs.command import Command, digest_of_file
+from simledger.replay.recording import Recording
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+
+async def _a_program(run: object) -> None:
+    """An outside program, recorded unchanged."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Program(Scenario):
+    command: Command
+    settings: Sequence[str] = ()  # a study's, which are filled into the command
+
+    @classmethod
+    def of(cls, command: Command, settings: Sequence[str] = ()) -> "Program":
+        return cls(function=_a_program, name=PROGRAM, command=command, settings=settings)
+
+    @cached_property
+    def config_type(self) -> "type[BaseModel]":
+        from pydantic import create_model
+
+        fields: dict[str, Any] = dict.fromkeys(self.settings, (Any, ...))
+        return create_model("Settings", **fields)
+
+    def check_roles(self, roles: Iterable[str], settings: Mapping[str, Any]) -> None:
+        """A program's roles are the model names that it asks for, which show only as it runs."""
+
+    def job(self, started: RunStarted, files: Iterable[InputRead]) -> Job:
+        started = msgspec.structs.replace(started, scenario=PROGRAM, order="arrival")
+        command = self.command.filled({**started.config, "seed": started.seed})
+        return ProgramJob(started, (), self, (command,))
+
+
+class ProgramJob(Job):
+    can_rehearse: ClassVar[bool] = False  # running the command has effects of its own
+
+    def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
+        from simledger.programs.session import Session
+
+        return Session(self.started, self.arguments[0], writer, gateway).run()
+
+
+@contextmanager
+def comparing_outputs(run: Recording, code: Scenario) -> Iterator[None]:
+    """Around a replay. An output that the log lacks is compared with the file that is there now."""
+    logged = (
+        {record.data.name for record in run.events(OutputWritten)} if run.started.is_program else ()
+    )
+    outputs = code.command.outputs if isinstance(code, Program) else ()
+    paths = [Path(each) for each in outputs if Path(each).name not in logged]
+    for path in paths:
+        if not path.is_file():
+            raise BadInput(
+                f"{run.name} was not recorded with --output {path}, and there is no such file."
+            )
+    before = list(map(digest_of_file, paths))
+    yield
+    for path, digest in zip(paths, before, strict=True):
+        if digest_of_file(path) != digest:
+            raise Diverged(f"{run.name} makes the same calls, but {path} has changed.")
+
+
+def models_for(given: Mapping[str, GivenModel], options: Options) -> dict[str, GivenModel]:
+    """A program names its own models. One that is in the models file goes to that endpoint."""
+    return {DEFAULT_ROLE: AS_ASKED, **read_catalog(options.models), **given}

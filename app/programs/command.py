@@ -1,0 +1,53 @@
+"""The command that runs a program, and the files that it writes."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+from simledger.events.encoding import encode
+from simledger.events.errors import BadInput
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+
+
+@dataclass(frozen=True)
+class Command:
+    """It never comes from a log. `outputs` are files that it writes, which a replay compares."""
+
+    arguments: tuple[str, ...]
+    outputs: tuple[str, ...] = ()
+    folder: str | None = None
+
+    @classmethod
+    def of(cls, arguments: Any, outputs: Any = (), folder: str | None = None) -> "Command":
+        is_list = isinstance(arguments, list | tuple) and arguments
+        if not is_list or not all(isinstance(each, str | int | os.PathLike) for each in arguments):
+            raise BadInput(
+                'Give the command as a list, like ["python", "town.py"], or after `--` on the '
+                "command line. It is never run through a shell."
+            )
+        outputs = [outputs] if isinstance(outputs, str | os.PathLike) else outputs or ()
+        return cls(tuple(map(str, arguments)), tuple(map(os.fspath, outputs)), folder)
+
+    @property
+    def settings(self) -> list[str]:
+        names = (name for each in self.arguments for name in _PLACEHOLDER.findall(each))
+        return [name for name in dict.fromkeys(names) if name != "seed"]
+
+    def filled(self, values: Mapping[str, Any]) -> "Command":
+        """Each `{name}` becomes that value, within its own argument."""
+
+        def text(found: re.Match[str]) -> str:
+            value = values.get(found[1], found[0])
+            return value if isinstance(value, str) else encode(value).decode()
+
+        return replace(self, arguments=tuple(_PLACEHOLDER.sub(text, a) for a in self.arguments))
+
+
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()

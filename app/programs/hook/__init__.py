@@ -1,0 +1,1 @@
+"""This folder goes on a recorded program's PYTHONPATH, so it must hold nothing else to import."""

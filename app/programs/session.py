@@ -1,0 +1,500 @@
+"""One pass of a program over a log.
+
+Its requests go to the gateway as they come. Replies are logged and let go one at a time, each once
+the program has finished with the last. While recorded lines remain, they go in the log's order.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from msgspec.structs import replace
+
+from simledger.engine import global_random
+from simledger.engine.calls import UnusableWatch, call_event
+from simledger.engine.execute import halting, write_opening
+from simledger.engine.gateway import apis
+from simledger.engine.gateway.gateway import TICK_S, Gateway
+from simledger.engine.gateway.requests import (
+    DEFAULT_ROLE,
+    Call,
+    EmbeddingResponse,
+    RelayedEmbedding,
+    RelayedRequest,
+    Response,
+)
+from simledger.engine.gateway.transport import parsed
+from simledger.engine.prompts import Prompts, digest_of
+from simledger.events.core import (
+    Exchange,
+    OutputWritten,
+    RunFailed,
+    RunFinished,
+    RunStarted,
+    TextEmbedded,
+)
+from simledger.events.encoding import encode, encode_sorted
+from simledger.events.errors import BadInput, Diverged, ProgramFailed, Stopped
+from simledger.events.writer import LogWriter, Mismatch
+from simledger.programs.child import TOKEN_VARIABLE, Child
+from simledger.programs.command import Command, digest_of_file
+from simledger.programs.endpoint import Emitted, Endpoint, Incoming, Results
+from simledger.programs.script import Script, Step, key_of_event, likely_cause
+from simledger.replay.differences import line_diff
+
+MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
+PATIENCE_S = 1.0  # with the program idle, before it stops waiting for what only helps the order
+_IDLE_CPU_SHARE = 0.02
+_SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+_ADVICE = (
+    "Either the program has changed, or it depends on something that no call orders. Restore it, "
+    "or keep the change and the paid replies with `simledger fork`."
+)
+
+
+@dataclass(eq=False)
+class Held:
+    """A request of the program's, from its arrival until its reply is logged."""
+
+    incoming: Incoming
+    key: str
+    step: Step | None = None  # the logged call that it is
+    call: Call | None = None  # once it has gone to the gateway
+
+
+class Session:
+    def __init__(
+        self, started: RunStarted, command: Command, writer: LogWriter, gateway: Gateway | None
+    ) -> None:
+        self._started, self._command = started, command
+        self._writer, self._gateway = writer, gateway
+        self._script = Script(writer.recorded())
+        self._prompts = Prompts(writer, with_deltas=True)
+        self._watch = UnusableWatch.of(gateway.router, writer) if gateway else None
+        self._inbox: SimpleQueue[Incoming | Emitted | Results | Call | int] = SimpleQueue()
+        self._held: dict[int, Held] = {}  # by the id of each, in the order of arrival
+        self._by_step: dict[Step, Held] = {}
+        self._by_call: dict[tuple[str, int], Held] = {}
+        self._unsent: deque[Held] = deque()
+        self._ready: deque[Held] = deque()
+        self._events: dict[int, Emitted] = {}  # by the id of each, in the order of arrival
+        self._events_by_key: defaultdict[str, deque[int]] = defaultdict(deque)
+        self._results: dict[str, Any] = {}
+        self._seen = 0
+        self._status: int | None = None
+        self._last: tuple[Incoming, float] | None = None  # the latest reply, and when it went
+        self._active_at, self._cpu = time.monotonic(), (0.0, 0.0)
+        # What the journal holds: the replies of a fork's parent, and those that a stop left there.
+        self._kept: defaultdict[str, list[Step]] = defaultdict(list)
+        self._parent_order: deque[Step] = deque()
+        self._next_sample: dict[str, int] = {}
+        self._history: set[Step] = set()
+        if gateway:
+            gateway.on_done, gateway.on_tick = self._inbox.put, writer.flush
+            self._read_journal(gateway)
+
+    def run(self) -> Exception | None:
+        before = {path: _stamp(path) for path in self._command.outputs}
+        with halting(self._writer):
+            write_opening(self._writer, self._started, ())
+            self._endpoint = Endpoint(self._inbox.put)
+            try:
+                self._child = self._launch()
+                try:
+                    self._follow_the_log()
+                    if self._gateway and self._writer.upcoming is None:
+                        self._go_on(self._gateway)
+                    self._wait_for_the_end()
+                except BaseException:
+                    if isinstance(self._writer.halted_by, KeyboardInterrupt):
+                        self._child.interrupt()
+                    raise
+                finally:
+                    self._child.end()  # before the endpoint, or it would meet errors to swallow
+            finally:
+                self._endpoint.close()
+            return self._finish(before)
+
+    def _launch(self) -> Child:
+        arguments = self._command.arguments
+        try:
+            child = Child(arguments, self._command.folder, self._environment())
+        except OSError as error:
+            raise BadInput(f"{arguments[0]} cannot be run: {error.strerror}. Check it.") from None
+        threading.Thread(target=lambda: self._inbox.put(child.wait()), daemon=True).start()
+        return child
+
+    def _environment(self) -> dict[str, str]:
+        token, seed = self._endpoint.token, self._started.seed
+        url = f"http://127.0.0.1:{self._endpoint.port}"
+        names = {*_SDK_KEYS, "ANTHROPIC_AUTH_TOKEN"}
+        names |= self._gateway.router.key_variables() if self._gateway else set()
+        keys = {value for name in names if len(value := os.environ.get(name, "").strip()) >= 8}
+        environment = {
+            name: token if name in names or any(key in value for key in keys) else value
+            for name, value in os.environ.items()
+        }
+        python_path = [str(Path(__file__).with_name("hook")), environment.get("PYTHONPATH")]
+        for name in ("NO_PROXY", "no_proxy"):
+            given = environment.get(name) or environment.get(name.swapcase())
+            environment[name] = ",".join(filter(None, [given, "127.0.0.1"]))
+        return environment | {
+            **dict.fromkeys((*_SDK_KEYS, TOKEN_VARIABLE), token),
+            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
+            **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), url),
+            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+            "PYTHONHASHSEED": str(global_random.derive_seed(seed, "(hash)") % 2**32),
+            "SIMLEDGER_PORT": str(self._endpoint.port),
+            "SIMLEDGER_SEED": str(seed),
+            "SIMLEDGER_TASK": "main",
+            "SIMLEDGER_RANDOM_FILE": global_random.__file__,
+        }
+
+    def _read_journal(self, gateway: Gateway) -> None:
+        logged = {(step.key, step.sample) for step in self._script.steps}
+        for key, sample in logged:
+            self._next_sample[key] = max(self._next_sample.get(key, 0), sample + 1)
+        for entry in gateway.unlogged():
+            if entry.id in logged or "/" in entry.request:  # the rest of a batch of embeddings
+                continue
+            http = getattr(entry.response(), "http", None) if entry.type else None
+            step = Step(0, *entry.id, http.task if http else "", http.seen if http else 0)
+            self._kept[step.key].append(step)
+            self._next_sample[step.key] = max(self._next_sample.get(step.key, 0), step.sample + 1)
+            if entry.step in ("history", "inherited") and not (http and http.abandoned):
+                self._parent_order.append(step)
+            if entry.step == "history" and not (http and http.abandoned):
+                self._history.add(step)
+
+    # While recorded lines remain
+
+    def _follow_the_log(self) -> None:
+        steps = self._script.steps
+        while steps:
+            step = steps[0]
+            if self._events_by_key.get(step.key):
+                self._script.unclaimed[step.key].remove(step)
+                self._log_event(self._events.pop(self._events_by_key[step.key].popleft()))
+            elif step.abandoned:  # the program never waited for it, and may not even send it
+                self._log_recorded(step, self._by_step.get(step))
+            elif (held := self._held_for(step)) and (self._seen >= step.seen or self._is_stuck()):
+                self._log_recorded(step, held)
+            else:
+                self._wait_for(step)
+                continue
+            steps.popleft()
+
+    def _held_for(self, step: Step) -> Held | None:
+        """Among equal requests, that of the same task. A task may also have another's turn."""
+        if step in self._by_step:
+            return self._by_step[step]
+        tasks = {other.task for other in self._script.unclaimed[step.key]}
+        for held in self._held.values():
+            is_free = held.key == step.key and held.step is None
+            if is_free and (held.incoming.task not in tasks or self._is_stuck()):
+                return self._claim(held, step)
+        for later, held in self._by_step.items() if self._is_stuck() else ():
+            if held.key == step.key and not held.incoming.has_begun:
+                self._script.unclaimed[step.key].append(later)
+                del self._by_step[later]
+                return self._claim(held, step)
+        return None
+
+    def _claim(self, held: Held, step: Step) -> Held:
+        self._script.unclaimed[step.key].remove(step)
+        held.step, self._by_step[step] = step, held
+        if held.incoming.params.get("stream"):
+            self._begin_stream(held, self._script.response(step).http)
+        return held
+
+    def _begin_stream(self, held: Held, http: Exchange) -> None:
+        """The program may act on a stream's first chunks before its turn comes."""
+        if http.content_type == apis.EVENT_STREAM and not held.incoming.has_begun:
+            held.incoming.send(apis.split_stream(http.api, http.body)[0])
+
+    def _wait_for(self, step: Step) -> None:
+        if self._status is not None and self._inbox.empty():
+            self._diverge(f"ends with status {self._status} before that", step.seq)
+        if self._held and self._idle_s() > MAX_HOLD_S:
+            waits = f"has waited {MAX_HOLD_S:.0f} s for other replies without making that request"
+            self._diverge(waits, step.seq)
+        self._take()
+
+    def _log_recorded(self, step: Step, held: Held | None) -> None:
+        response = self._script.response(step)
+        if held:
+            parts = held.incoming.messages, held.incoming.params, held.incoming.actor
+        else:
+            parts = *self._script.request(step), self._script.log[step.seq].actor
+        request = self._request(step.key, step.sample, response.http.api, parts[0], parts[1])
+        if self._gateway:
+            self._gateway.check(request, response, step.seq)
+        self._log_call(request, response, parts[2])
+        if held:
+            del self._by_step[step]
+            self._let_go(held, response.http)
+
+    # Past the last recorded line
+
+    def _go_on(self, gateway: Gateway) -> None:
+        while self._status is None or self._held or not self._inbox.empty():
+            self._log_waiting_events()
+            self._send(gateway)
+            if (held := self._next_ready()) is None:
+                self._take()
+                continue
+            assert held.call and isinstance(held.call.request, RelayedRequest)
+            response: Any = gateway.finish(held.call)
+            self._settle()
+            is_abandoned = self._status is not None or held.incoming.is_abandoned
+            http = replace(response.http, task=held.incoming.task, seen=self._seen)
+            response = replace(response, http=replace(http, abandoned=is_abandoned))
+            self._log_call(held.call.request, response, held.incoming.actor)
+            self._writer.flush()  # or a resume could take another order, and pay for other requests
+            del self._by_call[held.call.request.id]
+            self._let_go(held, response.http)
+
+    def _send(self, gateway: Gateway) -> None:
+        for _ in range(len(self._unsent)):
+            held = self._unsent.popleft()
+            incoming, kept = held.incoming, self._kept.get(held.key)
+            if held.step:
+                continue
+            if not kept and self._history:  # nothing new is bought before the branch point
+                self._unsent.append(held)
+                continue
+            if kept:
+                kept.remove(step := next((s for s in kept if s.task == incoming.task), kept[0]))
+                sample = step.sample
+            else:
+                self._parent_order.clear()  # the fork has left its parent's path
+                sample = self._next_sample.get(held.key, 0)
+                self._next_sample[held.key] = sample + 1
+            self._writer.refuse_secrets(incoming.content, "A request of the program")
+            request = self._request(
+                held.key, sample, incoming.api, incoming.messages, incoming.params
+            )
+            sent = {"content": incoming.content, "headers": incoming.headers, "stream": incoming}
+            held.call = Call(replace(request, task=incoming.task, **sent))
+            self._by_call[request.id] = held
+            gateway.start(held.call)
+            if not held.call.is_dispatched:
+                self._begin_stream(held, getattr(held.call.response, "http"))  # noqa: B009
+                self._ready.append(held)
+
+    def _next_ready(self) -> Held | None:
+        """A fork keeps to its parent's order for as long as the program allows it."""
+        if not self._parent_order or any(h.call and h.call.error for h in self._ready):
+            return self._ready.popleft() if self._ready else None
+        step = self._parent_order[0]
+        held = self._by_call.get((step.key, step.sample))
+        if held and held in self._ready and (self._seen >= step.seen or self._is_stuck()):
+            self._ready.remove(held)
+            self._history.discard(self._parent_order.popleft())
+            return held
+        if held is None and (self._status is not None or (self._held and self._is_stuck())):
+            if not self._history:
+                self._parent_order.clear()
+            elif self._status is not None or self._idle_s() > (
+                PATIENCE_S * 3 if self._unsent else MAX_HOLD_S
+            ):
+                raise Diverged(
+                    "The program no longer makes its parent's requests before the branch point."
+                )
+        return None
+
+    # Both
+
+    def _take(self) -> None:
+        """Wait a moment for the next request, event, reply or exit, and take all that have come."""
+        if self._gateway:
+            self._gateway.tick()
+        with suppress(Empty):
+            self._accept(self._inbox.get(timeout=TICK_S))
+            while True:
+                self._accept(self._inbox.get_nowait())
+
+    def _accept(self, item: Incoming | Emitted | Results | Call | int) -> None:
+        self._active_at = time.monotonic()
+        if isinstance(item, Incoming):
+            self._arrive(item)
+        elif isinstance(item, Call):
+            self._ready.append(self._by_call[item.request.id])
+        elif isinstance(item, Emitted):
+            key = key_of_event(item.tag, item.actor, bytes(item.data))
+            self._events[id(item)] = item
+            self._events_by_key[key].append(id(item))
+            if self._is_whole and len(self._events_by_key[key]) > len(self._script.unclaimed[key]):
+                self._refuse_event(item)
+        elif isinstance(item, Results):
+            self._results |= item.values
+        else:
+            self._endpoint.drain()
+            self._status = item
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the log has every call that the program will make."""
+        return self._script.log.ending is not None
+
+    def _arrive(self, incoming: Incoming) -> None:
+        key = digest_of(incoming.api.encode() + encode_sorted(incoming.body)).hex()
+        held, logged = Held(incoming, key), self._script.unclaimed.get(key) or []
+        self._seen += 1
+        self._held[id(held)] = held
+        if step := next((step for step in logged if step.task == incoming.task), None):
+            self._claim(held, step)
+            if step.abandoned and (not self._script.steps or step.seq < self._script.steps[0].seq):
+                del self._held[id(held)], self._by_step[step]  # it is in the log already
+        elif not self._is_whole:
+            self._unsent.append(held)
+        elif len(logged) < sum(h.key == key and h.step is None for h in self._held.values()):
+            seq, difference = self._script.difference(
+                incoming.task, incoming.messages, incoming.params
+            )
+            self._diverge(f"makes a request that is not in the log. {difference}", seq)
+
+    def _request(
+        self, key: str, sample: int, api: str, messages: Any, params: Any
+    ) -> RelayedRequest:
+        kind = RelayedEmbedding if api == apis.EMBEDDINGS else RelayedRequest
+        asked, models = params.get("model"), self._started.models
+        named = (role for role, name in models.items() if asked in (role, name))
+        role = asked if asked in models else next(named, DEFAULT_ROLE)
+        return kind(key, sample, messages, role, None, params, self._started.seed, api=api)
+
+    def _log_call(self, request: RelayedRequest, response: Any, actor: str | None) -> None:
+        if isinstance(response, EmbeddingResponse):
+            self._log_embeddings(request, response, actor)
+            return
+        assert isinstance(response, Response)
+        if self._watch:  # a program may want a cut reply, so only refusals count
+            is_fault = response.outcome in ("refused", "rejected")
+            self._watch.note(request.role, response.outcome if is_fault else None, response.text)
+        prompt = self._prompts.add(request.messages, actor)[1] if request.messages else None
+        event = call_event(request, response, response.outcome, prompt, None)
+        self._writer.write(event, actor, (prompt,) if prompt else ())
+
+    def _log_embeddings(
+        self, request: RelayedRequest, response: EmbeddingResponse, actor: str | None
+    ) -> None:
+        """One event for each text. The first holds the whole reply."""
+        assert response.http
+        vectors = apis.vectors_in(parsed(response.http.body)) if response.packed else []
+        for place, message in enumerate(request.messages or [{"content": ""}]):
+            text = message["content"]
+            text = text if isinstance(text, str) else encode(text).decode()
+            packed = EmbeddingResponse.of("", vectors[place] if place < len(vectors) else []).packed
+            event = TextEmbedded(
+                f"{request.key}/{place}", request.sample, response.model, text, packed
+            )
+            if place == 0:
+                event = replace(event, request=request.key, input_tokens=response.input_tokens)
+            self._writer.write(replace(event, http=None if place else response.http), actor)
+
+    def _log_waiting_events(self) -> None:
+        for event in self._events.values():
+            self._log_event(event)
+        self._events.clear()
+        self._events_by_key.clear()
+
+    def _log_event(self, event: Emitted) -> None:
+        try:
+            self._writer.declare_shape(event.tag, event.shape)
+        except TypeError as error:
+            raise BadInput(str(error)) from None
+        self._writer.append(event.tag, event.data, event.actor, ())
+
+    def _settle(self) -> None:
+        if self._last and self._status is None:
+            incoming, since = self._last
+            incoming.is_written.wait(PATIENCE_S)
+            self._child.settle(since)
+            self._last = None
+
+    def _let_go(self, held: Held, http: Exchange) -> None:
+        del self._held[id(held)]
+        if not http.abandoned:
+            self._settle()
+            held.incoming.finish(http)
+            self._active_at = time.monotonic()
+            self._last = held.incoming, self._active_at
+
+    def _idle_s(self) -> float:
+        """How long the program has neither computed nor sent anything."""
+        now, (checked_at, before_s) = time.monotonic(), self._cpu
+        if now - max(checked_at, self._active_at) > PATIENCE_S / 4:
+            self._cpu = now, (cpu_s := self._child.cpu_s())
+            if cpu_s - before_s > _IDLE_CPU_SHARE * (now - checked_at) + 0.01:
+                self._active_at = now
+        return now - self._active_at
+
+    def _is_stuck(self) -> bool:
+        return self._status is not None or self._idle_s() > PATIENCE_S
+
+    def _wait_for_the_end(self) -> None:
+        while self._status is None or not self._inbox.empty():
+            self._take()
+
+    def _finish(self, before: dict[str, object]) -> Exception | None:
+        status = self._status or 0
+        if status < 0:
+            stop = Stopped(f"The program was ended by {signal.Signals(-status).name}.")
+            stop.exit_code = 128 - status
+            raise stop
+        self._log_waiting_events()
+        if self._gateway and not self._seen and not status:
+            raise BadInput(
+                "The program made no call through simledger, so nothing was recorded. If it sets "
+                "its own base URL or key, have it read OPENAI_BASE_URL and OPENAI_API_KEY (or "
+                "ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY), and give the real ones to simledger "
+                "with --base-url and --api-key-env."
+            )
+        if status:
+            self._writer.write(RunFailed(f"exit status {status}"))
+            return ProgramFailed(status)
+        self._log_outputs(before)
+        self._writer.write(RunFinished(dict(sorted(self._results.items()))))
+        return None
+
+    def _log_outputs(self, before: dict[str, object]) -> None:
+        """A log never names a file to read, so only the outputs that the user names are read."""
+        logged = [record.data for record in self._script.log.events(OutputWritten)]
+        written = {Path(path).name: _output(path, before[path]) for path in before}
+        for output in logged if self._is_whole else written.values():
+            self._writer.write(written.get(output.name, output))
+
+    def _refuse_event(self, event: Emitted) -> None:
+        due = (s for s in self._script.steps if s.key.startswith(f"{event.tag} "))
+        step = next(due, None)
+        made = encode({"hash": "", "actor": event.actor, "data": event.data})
+        difference = ""
+        if step:
+            logged = self._script.log[step.seq]
+            diff = line_diff(encode({"hash": "", "actor": logged.actor, "data": logged.data}), made)
+            difference = f" The log has -, and it now emits +:\n{diff}{likely_cause(diff)}"
+        seq = step.seq if step else len(self._script.log) - 1
+        self._diverge(f"emits a {event.tag} that is not in the log.{difference}", seq)
+
+    def _diverge(self, does: str, seq: int) -> None:
+        line = next(self._script.log.lines([seq]))
+        self._writer.halt(Mismatch(line, does.removesuffix("."), advice=_ADVICE))
+
+
+def _stamp(path: str) -> object:
+    with suppress(OSError):
+        return Path(path).stat().st_mtime_ns
+    return None
+
+
+def _output(path: str, stamp_before: object) -> OutputWritten:
+    if _stamp(path) in (None, stamp_before):
+        raise Stopped(f"The program did not write {path}. Check --output.")
+    return OutputWritten(Path(path).name, digest_of_file(Path(path)))
