@@ -10,14 +10,13 @@ from simledger import Demo, Recording, Run, record, scenario
 from simledger.scenarios.economy import biography, figures, invariants
 from simledger.scenarios.economy.config import Config, Settings
 from simledger.scenarios.economy.domain import Action, Domain, Role
-from simledger.scenarios.economy.domains import mappings, routing
+from simledger.scenarios.economy.domains import accelerator, cloudcast
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.events import Born, Died
 from simledger.scenarios.economy.players import rules
-from simledger.scenarios.economy.scorers import Score
 from simledger.scenarios.economy.state import Agent, Episodes, Team
-from simledger.scenarios.economy.tasks import Task
 from simledger.scenarios.economy.training import evolve
+from simledger.tasks import Score, Task
 
 __all__ = [
     "PARTS",
@@ -40,10 +39,10 @@ FilePath = str | os.PathLike[str]
 PARTS: dict[str, Any] = {
     "rules": rules,
     "roles": ("waker", "actor", "editor", "judge"),
-    "projections": (Team, Episodes, mappings.Mappings, routing.Routing),
+    "projections": (Team, Episodes, accelerator.Mappings, cloudcast.Routing),
     "invariants": (
         *(invariants.accounts, invariants.auctions, invariants.bids),
-        *(invariants.population, invariants.lineage, invariants.evaluation, routing.costs),
+        *(invariants.population, invariants.lineage, invariants.evaluation, cloudcast.costs),
     ),
     "explanations": {Born: biography.explain, Died: biography.explain},
     "figures": figures.ALL,
@@ -56,7 +55,7 @@ _DEMO = Demo(
 )
 
 
-@scenario(version=1, demo=_DEMO, **PARTS)
+@scenario(version=2, demo=_DEMO, **PARTS)
 async def economy(run: Run, config: Config) -> dict[str, Any]:
     """Agents bid for turns and pay each other. The rich breed, and the bankrupt are replaced."""
     return await evolve(run, config)

@@ -1,7 +1,6 @@
 """The scenario's settings. Files and terms are checked here, before anything is paid or written."""
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,27 +9,18 @@ from msgspec.structs import asdict
 from pydantic import Field, ValidationInfo, model_validator
 
 from simledger import InputFile, Stream
-from simledger.scenarios.economy import presets, scorers
 from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.domains import DOMAINS
 from simledger.scenarios.economy.events import Terms
-from simledger.scenarios.economy.switches import Switches
-from simledger.scenarios.economy.tables import Row
-from simledger.scenarios.economy.tasks import MAX_QUESTION_LENGTH, Task, split
-from simledger.scenarios.economy.team_file import TeamFile
+from simledger.scenarios.economy.state import TeamFile
+from simledger.scenarios.economy.terms import Switches, check_terms, terms_of
+from simledger.tasks import Row, Task, TaskFile, TaskSettings, choose_scorer, split_tasks
 
 
-class Settings(Switches):
+class Settings(Switches, TaskSettings):
     """The settings for any domain. Subclass it with `make_domain` to run one of your own."""
 
-    tasks: InputFile | None = Field(default=None, description="A file of tasks. Unset: built-in.")
-    test_tasks: InputFile | None = Field(default=None, description="A file of held-out tasks.")
-    test_size: int = Field(default=40, ge=0, description="The most held-out tasks to test on.")
-    question_column: str | None = Field(default=None, description="Unset: found by its name.")
-    answer_column: str | None = Field(default=None, description="Unset: found by its name.")
-    scorer: Literal["auto", "exact", "numeric", "maths", "judge"] = Field(
-        default="auto", description="How answers are compared. auto goes by each reference."
-    )
+    tasks: TaskFile | None = Field(default=None, description="A file of tasks. Unset: built-in.")
     episodes: int | None = Field(
         default=None, ge=0, le=100_000, description="Training episodes. Unset: 80 in maths."
     )
@@ -43,7 +33,7 @@ class Settings(Switches):
     single_agent: bool = Field(default=False, description="The baseline: one agent and no market.")
     population: InputFile | None = Field(default=None, description="An exported team, run frozen.")
     question: str | None = Field(
-        default=None, max_length=MAX_QUESTION_LENGTH, description="One question for that team."
+        default=None, max_length=1_000_000, description="One question for that team."
     )
     max_tokens: int | None = Field(default=None, ge=1, description="A cap on each turn.")
     temperature: float | None = Field(default=None, ge=0, le=2, description="Unset: the model's.")
@@ -51,28 +41,33 @@ class Settings(Switches):
     def make_domain(self) -> Domain:
         raise ValueError("Subclass Settings, and have `make_domain` return your Domain")
 
+    def read(self, text: str) -> list[Task]:
+        return self.make_domain().read(text)
+
     def team_file(self) -> TeamFile | None:
         return TeamFile.read(self.population.text) if self.population else None
 
     def terms(self) -> Terms:
         team = self.team_file()
         exported = asdict(team) if team else {}
-        return presets.terms_of(self.make_domain(), self.preset, exported, dict(self))
+        return terms_of(self.make_domain(), self.preset, exported, dict(self))
 
     def tasks_for(self, stream: Stream) -> tuple[list[Task], list[Task]]:
         """The training tasks and the test tasks."""
         domain = self.make_domain()
         if self.question is not None:
             return [], [domain.adapt(Task("question", self.question), Row("question", {}))]
-        tasks = _read(domain, "tasks", self.tasks) if self.tasks else _generate(domain, stream)
+        tasks = self.all_tasks() if self.tasks else _generate(domain, stream)
         if self.population and (self.tasks or not domain.holds_out):
             return [], [task for task in tasks if task.split == "test"] or tasks
         if not domain.holds_out:
             return tasks, []
-        if self.test_tasks:
-            held_out = _read(domain, "test_tasks", self.test_tasks)
-            tasks += [replace(task, id=f"test {task.id}", split="test") for task in held_out]
-        train, test = split(tasks, self.test_size, stream)
+        train, test = split_tasks(tasks, self.test_size, stream)
+        if not test and (self.single_agent or self.population or self.episodes == 0):
+            raise ValueError(
+                "This run would only test, but no task is held out. Give more tasks, mark some "
+                "as test in a `split` column, or raise test_size"
+            )
         if not train and not self.single_agent and self.episodes != 0:
             raise ValueError("tasks: every task is marked test. Mark some train, or set episodes=0")
         return train, test
@@ -81,6 +76,8 @@ class Settings(Switches):
     def _can_run(self, info: ValidationInfo) -> Self:
         if team := self.team_file():
             self._take_domain(team.domain)
+        elif self.tasks:
+            self._take_domain("general")
         domain = self.make_domain()
         is_replay = (info.context or {}).get("from_log")
         if domain.needs and not is_replay and find_spec(domain.needs) is None:
@@ -91,12 +88,12 @@ class Settings(Switches):
         self._check_mode(domain)
         if team:
             _check_team(team, domain)
-        presets.check(self.terms(), sum(len(role.strategies) for role in domain.roles))
+        check_terms(self.terms(), sum(len(role.strategies) for role in domain.roles))
         self.tasks_for(Stream(0))
         return self
 
     def _take_domain(self, name: str) -> None:
-        """Where there is a choice of domains, an exported team makes it."""
+        """Where there is a choice of domains, this one serves unless the user chose."""
 
     def _check_mode(self, domain: Domain) -> None:
         if self.population and (self.episodes or self.single_agent or self.test_tasks):
@@ -119,8 +116,8 @@ class Settings(Switches):
 
 
 class Config(Settings):
-    domain: Literal["maths", "finance", "research", "accelerator", "cloudcast"] = Field(
-        default="maths", description="The roles, tools and scorer."
+    domain: Literal["general", "maths", "finance", "research", "accelerator", "cloudcast"] = Field(
+        default="maths", description="The roles, tools and scorer. Unset with `tasks`: general."
     )
     broadcasts: list[InputFile] = Field(
         default=[], description="CloudCast's JSON files. Unset: configs/*.json beside the prices."
@@ -151,21 +148,11 @@ class Config(Settings):
         return given | {"tasks": prices, "broadcasts": named}
 
 
-def _read(domain: Domain, setting: str, file: InputFile) -> list[Task]:
-    try:
-        return domain.read(file.text)
-    except ValueError as error:
-        raise ValueError(f"{setting}: {error}") from None
-
-
 def _generate(domain: Domain, stream: Stream) -> list[Task]:
     tasks, forced = domain.generate(stream), domain.settings.scorer
     if forced == "auto":
         return tasks
-    return [
-        replace(task, scorer=scorers.choose(forced, task.reference, Row(task.id, {})))
-        for task in tasks
-    ]
+    return [choose_scorer(task, forced) for task in tasks]
 
 
 def _check_team(team: TeamFile, domain: Domain) -> None:

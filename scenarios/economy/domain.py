@@ -1,19 +1,22 @@
 """What a domain gives the market: roles, tasks, actions and a score."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from simledger import Run, Stream
-from simledger.scenarios.economy import scorers
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.scorers import Score
 from simledger.scenarios.economy.state import Agent
-from simledger.scenarios.economy.tables import Row
-from simledger.scenarios.economy.tasks import Task, question_rows, refuse_duplicates, task_of
-
-if TYPE_CHECKING:
-    from simledger.scenarios.economy.config import Settings
+from simledger.tasks import (
+    FINAL_LINE,
+    Row,
+    Score,
+    Task,
+    TaskSettings,
+    choose_scorer,
+    read_tasks,
+    score,
+)
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,6 @@ class Action:
     reward: float = 0.0
 
 
-FINAL_LINE = "End with a line 'Final answer: ' and the answer alone."
-
-
 class Domain:
     """Subclass it with a `name` and `roles`. The methods suit questions that have answers."""
 
@@ -49,20 +49,26 @@ class Domain:
     terms: ClassVar[Mapping[str, Any]] = {}  # where its market departs from the common terms
     reference_terms: ClassVar[Mapping[str, Any]] = {}  # and further, under `preset=reference`
     holds_out: ClassVar[bool] = True  # False if the aim is the best solution to the tasks at hand
+    columns: ClassVar[Sequence[str]] = ()  # those of a task file that its `adapt` reads
     needs: ClassVar[str | None] = None  # a module, which the extra named after the domain installs
 
-    def __init__(self, settings: "Settings") -> None:
+    def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
 
     def read(self, text: str) -> list[Task]:
         """The tasks in a file. Raise ValueError, naming the row, to refuse it."""
-        rows = question_rows(text, self.settings)
-        refuse_duplicates(rows)
-        return [self.adapt(task_of(row), row) for row in rows]
+        is_frozen = getattr(self.settings, "population", None) is not None
+        return read_tasks(
+            text,
+            self.settings,
+            needs_answers=not is_frozen,
+            adapt=self.adapt,
+            own_columns=self.columns,
+        )
 
     def adapt(self, task: Task, row: Row) -> Task:
         """Finish a task that `read` found in this row, by choosing its scorer."""
-        return replace(task, scorer=scorers.choose(self.settings.scorer, task.reference, row))
+        return choose_scorer(task, self.settings.scorer, row)
 
     def generate(self, stream: Stream) -> list[Task]:
         """The tasks to use when no file is given."""
@@ -84,7 +90,17 @@ class Domain:
         return Action(said.value, [said.seq], final=self.answers(agent.role))
 
     async def score(self, episode: Episode) -> Score:
-        return await scorers.score(episode)
+        last = episode.turns[-1:]
+        return await score(
+            episode.run,
+            episode.task,
+            episode.answer,
+            role="actor",
+            actor=last[0].actor if last else None,
+            truncated=episode.was_cut_off,
+            causes=[turn.seq for turn in last],
+            params=episode.params,
+        )
 
     def results(self, run: Run) -> dict[str, Any]:
         """Measures to add to the run's results."""

@@ -7,7 +7,7 @@ from simledger import Record, Result, Run, UnusableReply
 from simledger.scenarios.economy import prompts
 from simledger.scenarios.economy.events import ActionTaken, EpisodeStarted, Phase
 from simledger.scenarios.economy.state import Agent, Episodes
-from simledger.scenarios.economy.tasks import Task
+from simledger.tasks import Task
 
 
 class Episode:
@@ -15,6 +15,7 @@ class Episode:
         self, run: Run, task: Task, id: str, phase: Phase, number: int, params: dict[str, Any]
     ) -> None:
         self.run, self.task, self.id, self.params = run, task, id, params
+        self._cut_replies: set[int] = set()
         self.started = run.emit(EpisodeStarted(id, phase, number, task.id, task.prompt))
 
     @property
@@ -31,6 +32,12 @@ class Episode:
         return next((turn.data.text for turn in self.turns[-1:] if turn.data.final), None) or None
 
     @property
+    def was_cut_off(self) -> bool:
+        """Whether the reply behind the final turn stopped at a token limit."""
+        final = [turn for turn in self.turns[-1:] if turn.data.final]
+        return any(self._cut_replies.intersection(turn.causes) for turn in final)
+
+    @property
     def seqs(self) -> list[int]:
         """The events that make up the task and the transcript so far."""
         return [self.started.seq, *(turn.seq for turn in self.turns)]
@@ -38,7 +45,7 @@ class Episode:
     async def ask(self, agent: Agent, notes: str = "", causes: Sequence[int] = ()) -> Result[str]:
         """The agent's turn, with any `notes` from the domain. An unusable reply comes as ""."""
         try:
-            return await self.run.chat(
+            reply = await self.run.chat(
                 prompts.to_act(agent, self.task.prompt, self.turns, notes),
                 actor=agent.id,
                 role="actor",
@@ -47,4 +54,9 @@ class Episode:
                 **self.params,
             )
         except UnusableReply as unusable:
-            return Result(unusable.seq, "")
+            said, outcome = Result(unusable.seq, ""), unusable.outcome
+        else:
+            said, outcome = reply, reply.outcome
+        if outcome == "truncated":
+            self._cut_replies.add(said.seq)
+        return said

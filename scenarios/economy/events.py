@@ -114,7 +114,10 @@ class ActionTaken(Event, tag="action.taken"):
 
 
 class TaskScored(Event, tag="task.scored"):
-    """With no `score` the task is unscored: the scorer failed, or there is no reference."""
+    """With no `score` the task is unscored: the scorer failed, or there is no reference.
+
+    `note` says if the reply was "cut off", "restated" or "unclear", or the "scorer failed".
+    """
 
     episode: str
     phase: Phase
@@ -124,6 +127,7 @@ class TaskScored(Event, tag="task.scored"):
     reference: str | None
     scorer: str
     score: float | None
+    note: str = ""
 
 
 class EpisodeSettled(Event, tag="episode.settled"):

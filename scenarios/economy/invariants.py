@@ -25,7 +25,7 @@ from simledger.scenarios.economy.events import (
     Terms,
 )
 from simledger.scenarios.economy.state import Team
-from simledger.scenarios.economy.tasks import fingerprint
+from simledger.tasks import fingerprint
 
 _AGENT = None
 # For each reason, the (payer, payee) that it allows.

@@ -139,6 +139,7 @@ class Market:
             TaskScored(
                 *(episode.id, started.phase, started.number, started.task),
                 *(score.answer, episode.task.reference, score.scorer, score.value),
+                note=score.note,
             ),
             causes=[*episode.seqs, *score.causes],
         )

@@ -5,9 +5,8 @@ from typing import Any
 
 from simledger import Lineage, Record, Run, portable
 from simledger.scenarios.economy.events import MILLIONTHS, TaskScored
-from simledger.scenarios.economy.state import Episodes, Team
-from simledger.scenarios.economy.tasks import Task, fingerprint
-from simledger.scenarios.economy.team_file import TeamFile
+from simledger.scenarios.economy.state import Episodes, Team, TeamFile
+from simledger.tasks import Task, fingerprint
 
 _OF_TRAINING = (
     *("untrained_score", "gain", "train_score"),

@@ -3,12 +3,19 @@
 import json
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from simledger import DecisionMade, MoneyTransferred, Projection, Record, Wealth, on
 from simledger.scenarios.economy.events import (
     BIRTH,
+    CORRECTIONS,
+    ENDOWMENTS,
+    HOUSE,
     MILLIONTHS,
+    REWARDS,
+    WRITE_OFFS,
     ActionTaken,
     BidSet,
     Born,
@@ -18,7 +25,11 @@ from simledger.scenarios.economy.events import (
     TeamEvaluated,
     Terms,
 )
-from simledger.scenarios.economy.tasks import fingerprint
+from simledger.tasks import fingerprint
+
+MAX_AGENTS = 1000
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
 
 
 @dataclass
@@ -169,3 +180,43 @@ class Episodes(Projection, name="episodes"):
             }
             for episode, transcript in self.transcripts.items()
         }
+
+
+class Member(msgspec.Struct, forbid_unknown_fields=True):
+    """`parent` and `wealth` are for the reader. A frozen run uses neither."""
+
+    id: Name
+    role: Name
+    role_prompt: str
+    strategy: str
+    wake_up: str
+    bid: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    parent: str | None = None
+    wealth: float = 0.0
+
+
+class TeamFile(msgspec.Struct, forbid_unknown_fields=True):
+    """An exported team, as `simledger state RUN team --out team.json` writes it."""
+
+    domain: str
+    agents: Annotated[list[Member], msgspec.Meta(min_length=1, max_length=MAX_AGENTS)]
+    max_steps: Annotated[int, msgspec.Meta(ge=1, le=1000)]
+    closing_steps: Annotated[int, msgspec.Meta(ge=0)]
+    auction: bool = True
+    trained_on: str = ""  # a fingerprint of each training question
+
+    @classmethod
+    def read(cls, text: str) -> "TeamFile":
+        try:
+            team = msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError as error:
+            raise ValueError(
+                f"population: this is no exported team ({error}). "
+                "Write one with `simledger state RUN team --out team.json`"
+            ) from None
+        taken = {HOUSE, ENDOWMENTS, REWARDS, WRITE_OFFS, CORRECTIONS}
+        for agent in team.agents:
+            if agent.id in taken:
+                raise ValueError(f"population: the id {agent.id!r} is taken. Rename that agent")
+            taken.add(agent.id)
+        return team

@@ -1,6 +1,7 @@
 """A whole run: found a team, test it, train it and test it again. Or only test an exported one."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Any
 
 from simledger import Record, Run, portable
@@ -11,9 +12,8 @@ from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.events import BIRTH, Born, TaskScored, TeamEvaluated, millionths
 from simledger.scenarios.economy.market import Market
 from simledger.scenarios.economy.selection import Selection, admit, next_id
-from simledger.scenarios.economy.state import Team
-from simledger.scenarios.economy.tasks import Task, schedule
-from simledger.scenarios.economy.team_file import TeamFile
+from simledger.scenarios.economy.state import Team, TeamFile
+from simledger.tasks import Task
 
 
 async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
@@ -23,7 +23,7 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
     episodes = settings.episodes
     if episodes is None:
         episodes = society.domain.episodes(len(train))
-    lessons = schedule(train, episodes, settings.order)
+    lessons = _schedule(train, episodes, settings.order)
 
     if exported := settings.team_file():
         society.restore(exported)
@@ -47,6 +47,14 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
                 await society.evaluate(test, number)
         results = measures.of_training(run)
     return results | society.domain.results(run)
+
+
+def _schedule(train: Sequence[Task], episodes: int, order: str) -> list[Task]:
+    """The task of each training episode. All are used before any is used again."""
+    chosen = list(islice(cycle(train), episodes))
+    if order == "shuffled":
+        return chosen
+    return sorted(chosen, key=lambda task: task.level if order == "easy_first" else -task.level)
 
 
 class Society:

@@ -9,7 +9,7 @@ import raw_logs
 import simledger
 from simledger.scenarios.economy.config import Config
 from simledger.scenarios.economy.domains import network, sandbox
-from simledger.scenarios.economy.domains.routing import FIRST_PROGRAM, ProgramEvaluated
+from simledger.scenarios.economy.domains.cloudcast import FIRST_PROGRAM, ProgramEvaluated
 from simledger.scenarios.economy.players import rules
 
 pytest.importorskip("pydantic_monty")

@@ -12,8 +12,8 @@ import simledger
 from simledger.scenarios.economy.calculator import calculate
 from simledger.scenarios.economy.config import Config
 from simledger.scenarios.economy.domains import cost_model
+from simledger.scenarios.economy.domains.accelerator import MappingEvaluated
 from simledger.scenarios.economy.domains.finance import search
-from simledger.scenarios.economy.domains.mappings import MappingEvaluated
 from simledger.scenarios.economy.events import ActionTaken, TaskScored
 from simledger.scenarios.economy.players import rules
 

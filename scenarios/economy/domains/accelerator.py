@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from simledger import EffectFailed, Record, Run, Stream, portable
+from simledger import EffectFailed, Event, Projection, Record, Run, Stream, on, portable
 from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.domains.cost_model import (
     ARRAY_SIDE,
@@ -16,12 +16,9 @@ from simledger.scenarios.economy.domains.cost_model import (
     fits_in_memory,
     naive_mapping,
 )
-from simledger.scenarios.economy.domains.mappings import MappingEvaluated, Mappings
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.scorers import Score
 from simledger.scenarios.economy.state import Agent
-from simledger.scenarios.economy.tables import Row, read_table
-from simledger.scenarios.economy.tasks import Task, refuse_duplicates
+from simledger.tasks import Row, Score, Task, read_table, refuse_duplicates
 
 EVALUATIONS_AN_EPISODE, EPISODES_A_LAYER = 10, 5
 _MAX_SIZE = 100_000
@@ -33,6 +30,44 @@ _CYCLE = {None: "historian", "historian": "planner", "planner": "executor", "exe
 _PROPOSE = (
     "Propose up to 5 mappings, each a JSON object on a line of its own, like the best one so far."
 )
+
+
+class MappingEvaluated(Event, tag="mapping.evaluated"):
+    """A layer's first mapping is the naive one, which no agent proposed and no episode pays for."""
+
+    episode: str | None
+    layer: str
+    mapping: str
+    energy_pj: float
+    cycles: float
+
+    @property
+    def edp(self) -> float:
+        """In microjoules x cycles."""
+        return self.energy_pj / 1e6 * self.cycles
+
+
+class Mappings(Projection, name="mappings"):
+    """Each layer's naive mapping and its record, which carries over from episode to episode."""
+
+    def __init__(self) -> None:
+        self.naive: dict[str, Record[MappingEvaluated]] = {}
+        self.best: dict[str, Record[MappingEvaluated]] = {}
+        self.spent: dict[str | None, int] = {}
+
+    @on(MappingEvaluated)
+    def evaluated(self, record: Record[MappingEvaluated]) -> None:
+        tried = record.data
+        self.naive.setdefault(tried.layer, record)
+        self.spent[tried.episode] = self.spent.get(tried.episode, 0) + 1
+        if tried.edp < self.best.setdefault(tried.layer, record).data.edp:
+            self.best[tried.layer] = record
+
+    def state(self) -> dict[str, Any]:
+        return {
+            layer: {"edp": best.data.edp, "mapping": json.loads(best.data.mapping)}
+            for layer, best in self.best.items()
+        }
 
 
 class Accelerator(Domain):

@@ -9,13 +9,20 @@ from fractions import Fraction
 from typing import Any
 
 from simledger import Stream
-from simledger.scenarios.economy.answers import final_answer
 from simledger.scenarios.economy.calculator import calculate, spelt
-from simledger.scenarios.economy.domain import FINAL_LINE, Action, Domain, Role
+from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Agent, Team
-from simledger.scenarios.economy.tables import Row, json_rows
-from simledger.scenarios.economy.tasks import Item, Task, fingerprint, refuse_duplicates
+from simledger.tasks import (
+    FINAL_LINE,
+    Item,
+    Row,
+    Task,
+    final_answer,
+    fingerprint,
+    json_rows,
+    refuse_duplicates,
+)
 
 _TOLERANCE = Fraction("0.01")
 _PARAGRAPHS_FOUND = 2
@@ -54,7 +61,8 @@ class Finance(Domain):
     )
 
     def read(self, text: str) -> list[Task]:
-        if not (re.match(r"\s*(\[\s*)?\{", text) and "questions" in next(json_rows(text)).cells):
+        first = next(json_rows(text)).cells if re.match(r"\s*(\[\s*)?\{", text) else {}
+        if not ("questions" in first and first.keys() & {"table", "paragraphs"}):
             return super().read(text)
         found = [pair for report in json_rows(text) for pair in self._of_tatqa(report)]
         if not found:

@@ -1,14 +1,11 @@
-"""Maths, and any other questions with short answers: a planner, an executor and a verifier."""
+"""Maths: a planner, an executor and a verifier."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from simledger import Stream
-from simledger.scenarios.economy.answers import last_box
-from simledger.scenarios.economy.domain import FINAL_LINE, Domain, Role
-from simledger.scenarios.economy.tables import Row
-from simledger.scenarios.economy.tasks import Task
+from simledger.scenarios.economy.domain import Domain, Role
+from simledger.tasks import FINAL_LINE, Task
 
 # The built-in tasks are chains of these. A task of level n has n of them.
 OPERATIONS: dict[str, tuple[str, Callable[[int, int], int]]] = {
@@ -22,7 +19,6 @@ OPERATIONS: dict[str, tuple[str, Callable[[int, int], int]]] = {
     "reduce": ("Reduce it modulo {}.", lambda x, n: x % n),
 }
 _LEVELS, _TASKS_A_LEVEL = 5, 40
-_WORKED_ANSWER = re.compile(r"\n(?:####|A:) *(\S+)\Z")  # how GSM8K's two files end a solution
 _FIRST_STRATEGY = "Go one step at a time. Take care when you add or subtract."
 
 
@@ -49,18 +45,6 @@ class Maths(Domain):
     )
     solo = replace(Domain.solo, strategies=[_FIRST_STRATEGY])
 
-    def adapt(self, task: Task, row: Row) -> Task:
-        """GSM8K's and MATH's rows, as published, go to math-verify."""
-        if self.settings.scorer == "judge":  # it gets the whole reference, which may be a rubric
-            return super().adapt(task, row)
-        worked = _WORKED_ANSWER.search(task.reference or "")
-        result = worked[1].replace(",", "") if worked else last_box(task.reference or "")
-        task = replace(task, reference=result or task.reference)
-        is_published = result or "\\boxed" in str(row.cells.get("solution"))
-        if self.settings.scorer == "auto" and is_published:
-            return replace(task, scorer="maths")
-        return super().adapt(task, row)
-
     def generate(self, stream: Stream) -> list[Task]:
         tasks = []
         for n in range(_LEVELS * _TASKS_A_LEVEL):
@@ -71,5 +55,5 @@ class Maths(Domain):
                 sentences.append(words.format(operand))
                 value = operation(value, operand)
             prompt = " ".join([*sentences, "What is the result?"])
-            tasks.append(Task(f"chain {n + 1}", prompt, str(value), level, scorer="maths"))
+            tasks.append(Task(f"chain {n + 1}", prompt, str(value), level, scorer="numeric"))
         return tasks

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from simledger import Stream
-from simledger.scenarios.economy.tables import read_table
+from simledger.tasks import read_table
 
 MAX_REGIONS, MAX_DESTINATIONS = 200, 10
 _PRICE_COLUMNS = {

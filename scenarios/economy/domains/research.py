@@ -8,8 +8,7 @@ from simledger.scenarios.economy.calculator import calculate, spelt
 from simledger.scenarios.economy.domain import Domain, Role
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Episodes
-from simledger.scenarios.economy.tables import Row
-from simledger.scenarios.economy.tasks import Task
+from simledger.tasks import Row, Task
 
 _OPENERS, _CHECKERS = ("literature", "planner"), ("deriver", "verifier")
 _WHOLE_ANSWER = "Write the whole answer, with each result and how it follows."

@@ -1,11 +1,14 @@
-"""math-verify, in a process of its own: its time limits use signals, which need a main thread.
+"""math-verify, in a process of its own, so that a check that never ends can be stopped.
 
 Run as a script, this file is that process. It answers each line of JSON with another.
+The library's own time limits are off: they need the main thread, and fail on Windows.
 """
 
 import atexit
+import faulthandler
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -13,9 +16,9 @@ import threading
 from functools import cache
 from typing import Any
 
-TIMEOUT_S = 5
+TIMEOUT_S = 10
+VERSION = 2  # raise it when a verdict could change, so that a fork does not reuse the old ones
 _SMALL = 1e-3
-_KILL_AFTER_S = 60  # a signal cannot interrupt one long operation on big integers
 
 _one_at_a_time = threading.Lock()
 
@@ -27,17 +30,10 @@ def equivalent(reference: str, answer: str, is_marked: bool) -> bool:
             _worker.cache_clear()
         worker = _worker()
         assert worker.stdin and worker.stdout
-        deadline = threading.Timer(_KILL_AFTER_S, worker.kill)
-        deadline.daemon = True
-        deadline.start()
-        try:
-            print(json.dumps([reference, answer, is_marked, TIMEOUT_S]), file=worker.stdin)
-            line = worker.stdout.readline()
-        finally:
-            deadline.cancel()
-        if not line:
+        print(json.dumps([TIMEOUT_S, reference, answer, is_marked]), file=worker.stdin)
+        if not (line := worker.stdout.readline()):
             _stop(worker)
-    verdict = json.loads(line) if line else "the checker stopped"
+    verdict = json.loads(line) if line else "the check ran out of time or memory"
     if not isinstance(verdict, bool):
         raise RuntimeError(verdict)
     return verdict
@@ -62,11 +58,11 @@ def _stop(worker: "subprocess.Popen[str]") -> None:
         worker.kill()
 
 
-def _compare(reference: str, answer: str, is_marked: bool, timeout_s: int) -> bool:
+def _compare(reference: str, answer: str, is_marked: bool) -> bool:
     from math_verify import parse, verify
 
     def read(text: str) -> list[Any]:
-        found: list[Any] = parse(text, parsing_timeout=timeout_s, raise_on_error=True)
+        found: list[Any] = parse(text, parsing_timeout=None, raise_on_error=True)
         return found
 
     # The library finds LaTeX only inside delimiters, so a bare answer gets a box, less any units.
@@ -76,7 +72,7 @@ def _compare(reference: str, answer: str, is_marked: bool, timeout_s: int) -> bo
     given = read(f"\\boxed{{{formula}}}" if is_bare else answer)
     if not wanted:
         raise ValueError("the reference cannot be read")
-    is_equal = verify(wanted, given, timeout_seconds=timeout_s, raise_on_error=True)
+    is_equal = verify(wanted, given, timeout_seconds=None, raise_on_error=True)
     return bool(is_equal) and not _are_small_and_apart(wanted[0], given[0])
 
 
@@ -91,17 +87,19 @@ def _are_small_and_apart(*values: Any) -> bool:
 
 
 def _serve() -> None:
-    from math_verify.errors import TimeoutException
-
     logging.disable()
     replies, sys.stdout = sys.stdout, sys.stderr
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    _compare("x", "x", True)  # loads the library, which must not count against a time limit
     for line in sys.stdin:
+        timeout_s, *arguments = json.loads(line)
+        # This watchdog needs no signal, and ends even one long operation on big integers.
+        faulthandler.dump_traceback_later(timeout_s, exit=True, file=nowhere)
         try:
-            verdict: bool | str = _compare(*json.loads(line))
-        except TimeoutException:
-            verdict = "the check timed out"
+            verdict: bool | str = _compare(*arguments)
         except Exception as error:
             verdict = f"the check failed with {type(error).__name__}"
+        faulthandler.cancel_dump_traceback_later()
         print(json.dumps(verdict), file=replies, flush=True)
 
 

@@ -1,0 +1,133 @@
+"""Turns a task file's bytes into the text that the log holds, whatever its format."""
+
+import csv
+import gzip
+import io
+import os
+import re
+import zlib
+from datetime import datetime, time
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ValidationInfo
+
+from simledger.engine.config import MAX_FILE_BYTES, InputFile
+
+_TOO_LARGE = f"is over the limit of {MAX_FILE_BYTES >> 20} MiB. Give a sample of it"
+_FORMATS = "Save it as CSV, JSON lines, .xlsx or Parquet"
+
+
+def _read(value: Any, info: ValidationInfo) -> Any:
+    """Read a path that the user gave. `InputFile` resolves whatever comes from a log."""
+    context = info.context or {}
+    is_path = isinstance(value, os.PathLike) or (
+        isinstance(value, str)
+        and value not in context.get("files", {})
+        and context.get("may_read", lambda _: True)(value)
+    )
+    if not is_path:
+        return value
+    try:
+        with Path(value).expanduser().open("rb") as file:
+            content = _whole(file)
+        text = _text_of(content)
+        if len(text) > MAX_FILE_BYTES:
+            raise ValueError(_TOO_LARGE)
+    except OSError as error:
+        raise ValueError(f"{value} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{value} {error}") from None
+    return InputFile(sha256(content).hexdigest(), text)
+
+
+TaskFile = Annotated[InputFile, BeforeValidator(_read)]
+
+
+def _whole(file: io.BufferedIOBase) -> bytes:
+    content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(_TOO_LARGE)
+    return content
+
+
+def _text_of(content: bytes) -> str:
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = _whole(gzip.GzipFile(fileobj=io.BytesIO(content)))
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"is a damaged gzip file ({error}). Fetch it again") from None
+    if content.startswith(b"PK\x03\x04"):
+        return _workbook_as_csv(content)
+    if content.startswith(b"PAR1"):
+        return _parquet_as_json_lines(content)
+    return _decoded(content) if content else ""
+
+
+def _decoded(content: bytes) -> str:
+    import chardet
+
+    encoding = chardet.detect(content, max_bytes=len(content))["encoding"]
+    if encoding is None:
+        raise ValueError(f"is not text, or a table in a format that can be read. {_FORMATS}")
+    try:
+        return content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeError:
+        raise ValueError("mixes text encodings. Save it as UTF-8") from None
+
+
+def _workbook_as_csv(content: bytes) -> str:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
+    except Exception:  # the library raises whatever its zip and XML parsers do
+        raise ValueError(f"is an archive, but no .xlsx workbook. {_FORMATS}") from None
+    sheets = [sheet for sheet in book.worksheets if any(map(any, sheet.values))]
+    if len(sheets) > 1:
+        names = ", ".join(repr(sheet.title) for sheet in sheets)
+        raise ValueError(f"has several sheets ({names:.200}). Save the one with the tasks alone")
+    text = io.StringIO()
+    rows = (map(_as_shown, row) for sheet in sheets for row in sheet.iter_rows())
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows)
+    return text.getvalue()
+
+
+def _as_shown(cell: Any) -> str:
+    """A spreadsheet stores 50% as 0.5, 007 as 7, and 1/2 as the second of January."""
+    value, style = cell.value, cell.number_format.lower()
+    if isinstance(value, datetime):
+        if not ("d" in style and "y" in style):
+            raise ValueError(
+                f"has a date in cell {cell.coordinate} that may have been typed as a fraction or "
+                "a range. Format the cell as text, and type it again"
+            )
+        return str(value.date() if value.time() == time() else value)
+    if isinstance(value, time) and not value.second:
+        return f"{value.hour}:{value.minute:02}"
+    if type(value) not in (int, float):
+        return "" if value is None else str(value)
+    if style.endswith("%"):
+        return f"{value * 100:.15g}%"
+    digits = str(value) if isinstance(value, int) else f"{value:.15g}"
+    return digits.zfill(len(style)) if re.fullmatch("0+", style) else digits
+
+
+def _parquet_as_json_lines(content: bytes) -> str:
+    import duckdb
+
+    # A copy under a plain name, because DuckDB reads a path as a pattern or an address.
+    with TemporaryDirectory() as folder, duckdb.connect() as database:
+        copy = Path(folder, "tasks.parquet")
+        copy.write_bytes(content)
+        lines, size = [], 0
+        try:
+            database.execute("SELECT to_json(_row) FROM read_parquet(?) AS _row", [str(copy)])
+            while size <= MAX_FILE_BYTES and (row := database.fetchone()):
+                lines.append(row[0])
+                size += len(row[0]) + 1
+        except duckdb.Error:
+            raise ValueError("is a damaged Parquet file. Fetch it again") from None
+    return "\n".join([*lines, ""])
