@@ -1,6 +1,6 @@
 """A domain of one's own: a team that unscrambles words, with a dictionary as its tool.
 
-simledger run economy_domain.py --model gpt-4o-mini --budget 1
+simledger run economy_domain.py --model MODEL --budget 1
 """
 
 import json

@@ -29,11 +29,12 @@ Scoring:
     choose_scorer   give a task the scorer that suits its reference
 
 Other tables:
-    read_table, json_rows, Row, refuse_duplicates
+    read_rows       the rows of a file
+    read_table      the rows of a text, as `Row`s; with json_rows and refuse_duplicates
 """
 
 from simledger.tasks.answers import final_answer
-from simledger.tasks.files import TaskFile
+from simledger.tasks.files import TaskFile, read_rows
 from simledger.tasks.reading import TaskSettings, choose_scorer, read_tasks
 from simledger.tasks.scoring import FINAL_LINE, RESTATE, Score, score
 from simledger.tasks.tables import Row, json_rows, read_table, refuse_duplicates
@@ -52,6 +53,7 @@ __all__ = [
     "final_answer",
     "fingerprint",
     "json_rows",
+    "read_rows",
     "read_table",
     "read_tasks",
     "refuse_duplicates",

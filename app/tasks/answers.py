@@ -37,6 +37,7 @@ _NUMBER_WORD = re.compile(
     r"(?i)\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|dozen|hundred|thousand|[mb]illion)\b"
 )
+_LETTER_FIRST = re.compile(r"(?s)[(\[]?([A-Za-z])(?:[)\]]|[.:](?=\s)|(?<=[A-Z]) [-(])[.:]?(.*)")
 _HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly)\b")
 # Other ways to write the same thing, in the order in which they are undone.
 _SPELLINGS = (
@@ -150,11 +151,7 @@ def letter_given(answer: str, choices: Sequence[str]) -> str | None:
         return alone if not choices or alone in by_text.values() else by_text.get(bare(text), alone)
     if bare(answer) in by_text:
         return by_text[bare(answer)]
-    if not (
-        found := re.match(
-            r"(?s)[(\[]?([A-Za-z])(?:[)\]]|[.:](?=\s)|(?<=[A-Z]) [-(])[.:]?(.*)", text
-        )
-    ):
+    if not (found := _LETTER_FIRST.match(text)):
         if re.search(r"\b(?!I )[A-Z]\b", text) or any(each in bare(answer) for each in by_text):
             raise Unclear
         return None

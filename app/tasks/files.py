@@ -6,6 +6,7 @@ import io
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from datetime import datetime, time
 from hashlib import sha256
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ValidationInfo
 
 from simledger.engine.config import MAX_FILE_BYTES, InputFile
+from simledger.events.errors import BadInput
+from simledger.tasks.tables import read_table
 
 _TOO_LARGE = f"is over the limit of {MAX_FILE_BYTES >> 20} MiB. Give a sample of it"
 _FORMATS = "Save it as CSV, JSON lines, .xlsx or Parquet"
@@ -28,22 +31,39 @@ def _read(value: Any, info: ValidationInfo) -> Any:
         and value not in context.get("files", {})
         and context.get("may_read", lambda _: True)(value)
     )
-    if not is_path:
-        return value
+    return _read_file(value) if is_path else value
+
+
+TaskFile = Annotated[InputFile, BeforeValidator(_read)]
+
+
+def read_rows(
+    path: str | os.PathLike[str], required: Sequence[str]
+) -> list[tuple[str, dict[str, Any]]]:
+    """Each row of a table file: its place, and its cells by lower-case name. Raises `BadInput`."""
     try:
-        with Path(value).expanduser().open("rb") as file:
+        text = _read_file(path).text
+    except ValueError as error:
+        raise BadInput(f"{error}.") from None
+    try:
+        rows = read_table(text, {name: [name] for name in required})
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}.") from None
+    return [(row.place, row.cells) for row in rows]
+
+
+def _read_file(path: str | os.PathLike[str]) -> InputFile:
+    try:
+        with Path(path).expanduser().open("rb") as file:
             content = _whole(file)
         text = _text_of(content)
         if len(text) > MAX_FILE_BYTES:
             raise ValueError(_TOO_LARGE)
     except OSError as error:
-        raise ValueError(f"{value} cannot be read: {error.strerror}") from None
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     except ValueError as error:
-        raise ValueError(f"{value} {error}") from None
+        raise ValueError(f"{path} {error}") from None
     return InputFile(sha256(content).hexdigest(), text)
-
-
-TaskFile = Annotated[InputFile, BeforeValidator(_read)]
 
 
 def _whole(file: io.BufferedIOBase) -> bytes:

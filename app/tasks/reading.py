@@ -47,12 +47,16 @@ _ID = ("id", "task_id", "question_id", "unique_id", "uid")
 _CONTEXT = ("context", "passage", "paragraph", "body", "story", "article")
 _CHOICE_LISTS = ("choices", "options", "endings")
 _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice|opt?)_?)([a-j]|\d{1,2})|([a-j])")
-# Columns that are never shown: facts about a task, and workings that would give its answer away.
-_NOT_SHOWN = re.compile(
+# Two kinds of column are never shown: short facts about a task, and workings that give it away.
+_METADATA = re.compile(
     r"(?:\w+_)?(?:id|index|idx|type|category|subject|topic|level|difficulty|source)"
     r"|split|meta|metadata|tags?|title|grade|domain|dataset|language|lang|author|licen[cs]e|url"
     r"|canary|version|date|created_at|no|nr|row|unnamed_\d+|points|marks|expert_time_mins"
-    r"|solutions?|rationale|explanation|reasoning|derivation|equation|cot|cot_content|rubric"
+)
+_MAX_METADATA_LENGTH = 300  # a `source` that is longer may be the passage
+_WORKINGS = (
+    *("solutions", "rationale", "explanation", "reasoning", "derivation", "equation"),
+    *("cot", "cot_content", "rubric"),
 )
 _SPLITS = {"train": "train", "training": "train"} | dict.fromkeys(
     ("test", "testing", "eval", "dev", "val", "valid", "validation"), "test"
@@ -132,12 +136,12 @@ def read_tasks(
     """
     settings = settings or TaskSettings()
     rows = _rows(text, settings, needs_answers)
-    filled = {name for row in rows for name, cell in row.cells.items() if cell not in ("", None)}
+    lengths = _longest_cells(rows)
     layouts: dict[tuple[str, ...], _Layout] = {}
     laid_out = []
     for row in rows:
         if (columns := tuple(row.cells)) not in layouts:
-            layouts[columns] = _layout(row, settings, filled, own_columns)
+            layouts[columns] = _layout(row, settings, lengths, own_columns)
         if needs_answers and layouts[columns].answer is None:
             raise ValueError(
                 f"{row.place}: there is no answer column beside the choices. "
@@ -183,6 +187,17 @@ def _candidates(named: str | None, usual: Sequence[str], settings: TaskSettings)
     return [name for name in usual if name not in plain]
 
 
+def _longest_cells(rows: Sequence[Row]) -> dict[str, int]:
+    """The length of the longest text in each column that holds anything."""
+    lengths: dict[str, int] = {}
+    for row in rows:
+        for name, cell in row.cells.items():
+            if cell not in ("", None):
+                length = len(cell) if isinstance(cell, str) else 0
+                lengths[name] = max(length, lengths.get(name, 0))
+    return lengths
+
+
 class _Layout(NamedTuple):
     """What a row's columns are for."""
 
@@ -193,20 +208,23 @@ class _Layout(NamedTuple):
     choices: list[str]
 
 
-def _layout(row: Row, settings: TaskSettings, filled: set[str], own: Collection[str]) -> _Layout:
+def _layout(
+    row: Row, settings: TaskSettings, lengths: dict[str, int], own: Collection[str]
+) -> _Layout:
     ignored = set(map(plain_name, settings.ignore_columns))
     extra = list(map(plain_name, settings.context_columns))
     names = _candidates(settings.question_column, _QUESTION, settings)
     question = next(name for name in names if name in row.cells)
     taken = {question, plain_name(settings.answer_column or ""), *ignored, *extra}
-    free = [name for name in row.cells if name not in taken and name in filled]
+    free = [name for name in row.cells if name not in taken and name in lengths]
     choices = [name for name in free if name in _CHOICE_LISTS][:1] or _choice_columns(free)
     answer = _answer_column(row, settings, {question, *choices})
     if answer in extra:
         raise ValueError(f"context_columns would show agents the answer, {answer!r}. Take it out")
     context = [name for name in free if name in _CONTEXT] + extra
-    used = {*_ANSWER[:-1], *_ID, answer, *context, *choices, *map(plain_name, own)}
-    unknown = [name for name in free if name not in used and not _NOT_SHOWN.fullmatch(name)]
+    used = {*_ANSWER[:-1], *_WORKINGS, *_ID, answer, *context, *choices, *map(plain_name, own)}
+    used |= {n for n in free if _METADATA.fullmatch(n) and lengths[n] <= _MAX_METADATA_LENGTH}
+    unknown = [name for name in free if name not in used]
     if unknown and "*" not in settings.ignore_columns:
         listed = ",".join(unknown)[:300]
         raise ValueError(
@@ -252,6 +270,11 @@ def _with_usual_names(row: Row, layout: _Layout) -> Row:
 
 def _task_of(row: Row, layout: _Layout) -> Task:
     choices, answers = _choices(row, layout.choices), _answers(row, layout.answer)
+    if choices and len(answers) > 1:
+        raise ValueError(
+            f"{row.place}: several choices are right, and a reply is scored on one. Write the "
+            "choices into the question, and give the whole answer as one text, such as 'A, C'"
+        )
     paragraphs = [*(_context(row, name) for name in layout.context), row.filled(layout.question)]
     if choices:
         paragraphs.append("\n".join(map("{}. {}".format, LETTERS, choices)))
@@ -374,22 +397,17 @@ def _with_letters(tasks: list[Task], rows: Sequence[Row], setting: str) -> list[
 def _lettered(task: Task, way: str) -> Task | None:
     if not task.choices or task.reference is None:
         return task
-    letters = []
-    for answer in (task.reference, *(text for text, _ in task.alternatives)):
-        if way == "letter":
-            index = LETTERS.find(as_letter(answer) or "?")
-        elif way == "text":
-            texts = list(task.choices)
-            if answer not in texts:
-                answer, texts = bare(answer), list(map(bare, texts))
-            index = texts.index(answer) if answer in texts else -1
-        else:
-            number = re.fullmatch(r"(\d{1,2})(?:\.0)?", answer)
-            index = int(number[1]) - (way == "from_1") if number else -1
-        if not 0 <= index < len(task.choices):
-            return None
-        letters.append(LETTERS[index])
-    return replace(task, reference=letters[0], alternatives=[(x, "choice") for x in letters[1:]])
+    answer, texts = task.reference, list(task.choices)
+    if way == "letter":
+        index = LETTERS.find(as_letter(answer) or "?")
+    elif way == "text":
+        if answer not in texts:
+            answer, texts = bare(answer), list(map(bare, texts))
+        index = texts.index(answer) if answer in texts else -1
+    else:
+        number = re.fullmatch(r"(\d{1,2})(?:\.0)?", answer)
+        index = int(number[1]) - (way == "from_1") if number else -1
+    return replace(task, reference=LETTERS[index]) if 0 <= index < len(texts) else None
 
 
 def choose_scorer(task: Task, setting: str = "auto", row: Row | None = None) -> Task:

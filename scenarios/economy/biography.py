@@ -15,7 +15,7 @@ from simledger import (
     Wealth,
     text_diff,
 )
-from simledger.scenarios.economy.events import AgentsWoken, AuctionWon, Born, Died
+from simledger.scenarios.economy.events import AgentsWoken, AuctionWon, Born, Died, Terms
 from simledger.scenarios.economy.state import Episodes, Team
 
 _MAX_CHAINS = 12
@@ -89,10 +89,11 @@ class Life:
         if birth.parent is None:
             return Section("Birth", f"Its role is {birth.role}.", _prompts(birth), seqs=seqs)
         parent = next(b for b in self.run.causes(self.born, Born) if b.data.agent == birth.parent)
-        text = (
-            f"It was born {_OCCASIONS[birth.reason]}. Its parent was {birth.parent}, "
-            f"which {_PARENTS[str(birth.parent_rule)]}."
-        )
+        rule = _PARENTS[str(birth.parent_rule)]
+        if next(self.run.events(Terms)).data.selection == "role" and rule.endswith(" agent"):
+            rule += " of its role"
+        text = f"It was born {_OCCASIONS[birth.reason]}. Its parent was {birth.parent}, "
+        text += f"which {rule}."
         for call in self.run.causes(self.born, LlmCalled):
             shown = f"the parent's prompts{f' and episode {birth.failure}' * bool(birth.failure)}"
             text += f" In this {birth.kind} birth, {call.data.model} was shown {shown}"
@@ -152,7 +153,8 @@ class Life:
 
     def _record_in(self, phase: str) -> str:
         def count(episodes: Iterator[str]) -> int:
-            return sum(each.startswith("train") == (phase == "training") for each in episodes)
+            prefixes = ("train",) if phase == "training" else ("test", "alone")
+            return sum(each.startswith(prefixes) for each in episodes)
 
         run, agent = self.run, self.agent
         woke = count(w.data.episode for w in run.events(AgentsWoken) if agent in w.data.eligible)
@@ -168,7 +170,8 @@ class Life:
             yield f"event {self.died.seq}: it was removed, but it was not in debt"
         if birth.parent_rule in ("richest", "poorest"):
             team = self.run.view(Team, at=self.born.seq - 1)
-            chosen = team.richest() if birth.parent_rule == "richest" else team.poorest()
+            role = birth.role if team.terms.selection == "role" else None
+            chosen = team.richest(role) if birth.parent_rule == "richest" else team.poorest(role)
             if chosen.id != birth.parent:
                 yield f"event {self.born.seq}: the {birth.parent_rule} agent was {chosen.id}"
 

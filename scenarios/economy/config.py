@@ -88,7 +88,7 @@ class Settings(Switches, TaskSettings):
         self._check_mode(domain)
         if team:
             _check_team(team, domain)
-        check_terms(self.terms(), sum(len(role.strategies) for role in domain.roles))
+        check_terms(self.terms(), domain)
         self.tasks_for(Stream(0))
         return self
 

@@ -12,7 +12,7 @@ ENDOWMENTS, REWARDS, WRITE_OFFS, CORRECTIONS = "endowments", "rewards", "write-o
 
 BIRTH = "birth"  # the kind of the decision behind every agent
 
-Phase = Literal["train", "test"]
+Phase = Literal["train", "test", "calibration"]
 BirthKind = Literal["founder", "imported", "good", "bad", "copy"]
 ParentRule = Literal["richest", "poorest", "bankrupt", "least indebted"]
 
@@ -49,10 +49,26 @@ class Terms(Event, tag="market.opened"):
     p_periodic: float
     min_agents: int
     max_agents: int
+    selection: Literal["team", "role"] = "team"
+    calibration_tasks: int = 0
+
+    def signal(self, score: float) -> float:
+        """What a score is worth, before it is shared out."""
+        return self.reward_scale * (2 * score - 1 if self.centred else score)
+
+
+class BidCalibrated(Event, tag="bid.calibrated"):
+    """The untrained team's mean `score` on training tasks has set the market's `base_bid`."""
+
+    score: float
+    base_bid: int
 
 
 class Born(AgentBorn):
-    """`after` counts training episodes. `failure` is the episode that a bad birth was shown."""
+    """`after` counts training episodes. `failure` is the episode that a bad birth was shown.
+
+    With `selection="role"`, the richest or poorest of `parent_rule` is that of the agent's role.
+    """
 
     after: int = 0
     kind: BirthKind = "founder"

@@ -144,8 +144,7 @@ class Market:
             causes=[*episode.seqs, *score.causes],
         )
         if score.value is not None and episode.turns:
-            earned = score.value if score.gain is None else score.gain
-            signal = terms.reward_scale * (2 * earned - 1 if terms.centred else earned)
+            signal = terms.signal(score.value if score.gain is None else score.gain)
             if episode.turns[-1].data.final:
                 self._reward_step(terms.answer_scale * signal, scored.seq)
             path = list(dict.fromkeys(self._actors())) if terms.path_unique else self._actors()

@@ -1,5 +1,6 @@
 """A run's results. A mean leaves out unscored tasks, which are counted apart."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from simledger.tasks import Task, fingerprint
 
 _OF_TRAINING = (
     *("untrained_score", "gain", "train_score"),
-    *("agents", "births", "deaths", "generations", "top_bid"),
+    *("agents", "births", "deaths", "generations", "top_bid", "top_role_share"),
+    *("chain_bits_early", "chain_bits_late", "steps_early", "steps_late"),
 )
 
 
@@ -23,12 +25,14 @@ def of_training(run: Run) -> dict[str, Any]:
         "untrained_score": before,
         "gain": None if before is None or after is None else after - before,
         "train_score": portable.mean_or_none(episodes.training_scores.values()),
-        "unscored": _unscored(episodes),
+        **_oddities(episodes),
         "agents": len(living),
         "births": sum(life.parent is not None for life in lives),
         "deaths": sum(life.died is not None for life in lives),
         "generations": max((life.generation for life in lives), default=0),
         "top_bid": max((agent.bid or 0 for agent in living), default=0) / MILLIONTHS,
+        **_of_roles(run.view(Team)),
+        **_of_chains(episodes),
         "curve": [{"after": test.after, "score": test.score} for test in tests],
     }
 
@@ -36,7 +40,7 @@ def of_training(run: Run) -> dict[str, Any]:
 def of_single_agent(run: Run) -> dict[str, Any]:
     episodes = run.view(Episodes)
     score = episodes.evaluations[-1].score if episodes.evaluations else None
-    return {"test_score": score, "unscored": _unscored(episodes)} | dict.fromkeys(_OF_TRAINING)
+    return {"test_score": score, **_oddities(episodes)} | dict.fromkeys(_OF_TRAINING)
 
 
 def of_frozen(
@@ -53,7 +57,7 @@ def of_frozen(
         "score": portable.mean_or_none(result.score for result in results),
         "test_score": portable.mean_or_none(result.score for result in new),
         "seen_in_training": len(results) - len(new),
-        "unscored": sum(result.score is None for result in results),
+        **_count_oddities(results),
         "answers": [
             {"task": result.task, "answer": result.answer, "score": result.score}
             for result in results
@@ -61,6 +65,51 @@ def of_frozen(
     }
 
 
-def _unscored(episodes: Episodes) -> int:
+def _of_roles(team: Team) -> dict[str, Any]:
+    """Where the births went. `top_role_share` is the share of good births that one role got."""
+    roles = dict.fromkeys(role for role, _ in team.births)
+    alive = Counter(agent.role for agent in team.living.values())
+    good = [team.births[role, "good"] for role in roles]
+    return {
+        "top_role_share": max(good) / sum(good) if any(good) else None,
+        "roles": [
+            {"role": role, "alive": alive[role]}
+            | {f"{kind}_births": team.births[role, kind] for kind in ("good", "bad")}
+            for role in roles
+        ],
+    }
+
+
+def _of_chains(episodes: Episodes) -> dict[str, float | None]:
+    """The entropy and length of the chains of roles, in the first and last quarter of training."""
+    last_attempts = {
+        each.started.data.number: tuple(turn.data.role for turn in each.turns)
+        for each in episodes.transcripts.values()
+        if each.started.data.phase == "train"
+    }
+    chains = list(last_attempts.values())
+    size = len(chains) // 4
+    quarters = {"early": chains[:size], "late": chains[len(chains) - size :]}
+    bits = {f"chain_bits_{when}": _entropy(some) for when, some in quarters.items()}
+    return bits | {
+        f"steps_{when}": portable.mean_or_none(map(len, some)) for when, some in quarters.items()
+    }
+
+
+def _entropy(chains: Sequence[tuple[str, ...]]) -> float | None:
+    counts = Counter(chains)
+    return portable.mean_or_none(portable.log(len(chains) / counts[each], 2) for each in chains)
+
+
+def _oddities(episodes: Episodes) -> dict[str, int]:
     ended = (transcript.scored for transcript in episodes.transcripts.values())
-    return sum(scored.data.score is None for scored in ended if scored)
+    return _count_oddities([scored.data for scored in ended if scored])
+
+
+def _count_oddities(results: Sequence[TaskScored]) -> dict[str, int]:
+    notes = Counter(result.note for result in results)
+    return {
+        "unscored": sum(result.score is None for result in results),
+        "cut_off": notes["cut off"],
+        "unclear": notes["unclear"],
+    }

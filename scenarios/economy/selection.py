@@ -104,7 +104,7 @@ class Selection:
         terms, draw = self.terms, self.chance.random()
         if draw < terms.p_good:
             if terms.exploitation:
-                await self._breed("good", self._ranked("richest", death.seq), "replacement")
+                await self._breed("good", self._ranked("richest", death), "replacement")
         elif draw < terms.p_good + terms.p_bad and terms.exploration:
             await self._breed("bad", Parent(death.agent, "bankrupt", [death.seq]), "replacement")
 
@@ -120,9 +120,15 @@ class Selection:
         is_on = {"good": self.terms.exploitation, "bad": self.terms.exploration}
         return next((kind for kind in kinds if is_on[kind]), "copy")
 
-    def _ranked(self, rule: ParentRule, *causes: int) -> Parent | None:
+    def _ranked(self, rule: ParentRule, death: Death | None = None) -> Parent | None:
+        """Within roles, a replacement comes from the dead agent's, and other births draw one."""
+        causes = [death.seq] if death else []
         if self.team.living:
-            agent = self.team.richest() if rule == "richest" else self.team.poorest()
+            role, roles = None, self.team.roles()
+            if self.terms.selection == "role":
+                own = death and death.agent.role
+                role = own if own in roles else self.chance.choice(roles)
+            agent = self.team.richest(role) if rule == "richest" else self.team.poorest(role)
             balances = [seq for each in self.team.living.values() for seq in each.transfers[-1:]]
             return Parent(agent, rule, [*balances, *causes])
         if self.deaths:

@@ -1,6 +1,7 @@
 """The scenario's state: who is in the team, and what has been said in each episode."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from simledger.scenarios.economy.events import (
     REWARDS,
     WRITE_OFFS,
     ActionTaken,
+    BidCalibrated,
     BidSet,
     Born,
     Died,
@@ -57,11 +59,16 @@ class Team(Projection, name="team"):
         self.living: dict[str, Agent] = {}
         self.wealth = Wealth()
         self.births_decided = 0
+        self.births: Counter[tuple[str, str]] = Counter()  # by role and kind
         self.trained_on: set[str] = set()
 
     @on(Terms)
     def opened(self, record: Record[Terms]) -> None:
         self.terms = record.data
+
+    @on(BidCalibrated)
+    def calibrated(self, record: Record[BidCalibrated]) -> None:
+        self.terms = msgspec.structs.replace(self.terms, base_bid=record.data.base_bid)
 
     @on(DecisionMade)
     def decided(self, record: Record[DecisionMade]) -> None:
@@ -70,6 +77,7 @@ class Team(Projection, name="team"):
     @on(Born)
     def born(self, record: Record[Born]) -> None:
         birth = record.data
+        self.births[birth.role, birth.kind] += 1
         prompts = birth.role_prompt, birth.strategy, birth.wake_up
         self.living[birth.agent] = Agent(
             birth.agent, birth.role, *prompts, birth.parent, birth.bid, record.seq, record.seq
@@ -92,14 +100,20 @@ class Team(Projection, name="team"):
 
     @on(EpisodeStarted)
     def started(self, record: Record[EpisodeStarted]) -> None:
-        if record.data.phase == "train":
+        if record.data.phase != "test":
             self.trained_on.add(fingerprint(record.data.question))
 
-    def richest(self) -> Agent:
-        return max(self.living.values(), key=lambda agent: self.wealth[agent.id])
+    def richest(self, role: str | None = None) -> Agent:
+        return max(self._in(role), key=lambda agent: self.wealth[agent.id])
 
-    def poorest(self) -> Agent:
-        return min(self.living.values(), key=lambda agent: self.wealth[agent.id])
+    def poorest(self, role: str | None = None) -> Agent:
+        return min(self._in(role), key=lambda agent: self.wealth[agent.id])
+
+    def roles(self) -> list[str]:
+        return sorted({agent.role for agent in self.living.values()})
+
+    def _in(self, role: str | None) -> list[Agent]:
+        return [agent for agent in self.living.values() if role in (None, agent.role)]
 
     def digest(self) -> str:
         return sha256(json.dumps(self._members()).encode()).hexdigest()[:16]

@@ -41,6 +41,8 @@ _COMMON: dict[str, Any] = {
     "p_periodic": 0.5,
     "min_agents": 2,
     "max_agents": 20,
+    "selection": "team",
+    "calibration_tasks": 0,
 }
 _REFERENCE = {
     "random_eps": False,
@@ -48,6 +50,12 @@ _REFERENCE = {
     "answer_scale": 0.5,
     "path_scale": 1.0,
     "early_bankruptcy": True,
+}
+# A bid selects when it lies between a poor agent's and a good agent's mean reward. Here it is
+# measured once and hardly climbs, and an agent is replaced only when its own turns have ruined it.
+_CALIBRATED = {
+    **{"calibration_tasks": 80, "endowment": 1.0, "eps": 0.001, "rent": 0.0},
+    **{"births": 0, "p_good": 0.0, "p_bad": 1.0},
 }
 _MONEY = ("endowment", "base_bid", "eps", "rent")
 
@@ -59,9 +67,9 @@ def _term(description: str, least: float | None = None, most: float | None = Non
 class Switches(BaseModel):
     """The settings that override a preset. Each is None until it is set."""
 
-    preset: Literal["paper", "reference"] = Field(
+    preset: Literal["paper", "reference", "calibrated"] = Field(
         default="paper",
-        description="Fills in the unset terms below: as in the paper, or as in its authors' code.",
+        description="Unset terms follow the paper, its authors' code, or a measured bid.",
     )
     auction: bool | None = _term("False: a random eligible agent acts, whatever it bids.")
     exploration: bool | None = _term("False: no bad births, which repair a poor agent.")
@@ -93,19 +101,35 @@ class Switches(BaseModel):
     p_periodic: float | None = _term("The chance that a periodic birth is good.", 0, 1)
     min_agents: int | None = _term("Below this, births fill the gap.", 0, 1000)
     max_agents: int | None = _term("At this, births are skipped. 0: no cap.", 0, 1000)
+    selection: Literal["team", "role"] | None = _term(
+        "Whether a birth's parent is the richest or poorest of the team, or of one role."
+    )
+    calibration_tasks: int | None = _term(
+        "Set base_bid from the untrained score on this many training tasks. 0: do not.", 0, 100_000
+    )
 
 
 def terms_of(domain: Domain, preset: str, *given: Mapping[str, Any]) -> Terms:
     terms = _COMMON | dict(domain.terms)
     if preset == "reference":
         terms |= _REFERENCE | dict(domain.reference_terms)
+    if preset == "calibrated":
+        terms |= _CALIBRATED
     for layer in given:
+        if layer.get("base_bid") is not None:
+            terms["calibration_tasks"] = 0
         terms |= {name: layer[name] for name in _COMMON if layer.get(name) is not None}
     terms |= {name: millionths(terms[name]) for name in _MONEY}
     return Terms(domain.name, **terms)
 
 
-def check_terms(terms: Terms, founders: int) -> None:
+def check_terms(terms: Terms, domain: Domain) -> None:
+    founders = sum(len(role.strategies) for role in domain.roles)
+    if terms.calibration_tasks and not domain.holds_out:
+        raise ValueError(
+            f"{domain.name} pays for improving one solution, so no untrained score can set its "
+            "bid. Choose another preset, and leave calibration_tasks unset"
+        )
     if terms.closing_steps > terms.max_steps:
         raise ValueError(
             f"closing_steps is {terms.closing_steps}, and cannot pass max_steps, {terms.max_steps}"

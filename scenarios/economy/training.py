@@ -1,5 +1,6 @@
 """A whole run: found a team, test it, train it and test it again. Or only test an exported one."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any
@@ -9,11 +10,20 @@ from simledger.scenarios.economy import measures
 from simledger.scenarios.economy.config import Settings
 from simledger.scenarios.economy.domain import Role
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.events import BIRTH, Born, TaskScored, TeamEvaluated, millionths
+from simledger.scenarios.economy.events import (
+    BIRTH,
+    BidCalibrated,
+    Born,
+    TaskScored,
+    TeamEvaluated,
+    millionths,
+)
 from simledger.scenarios.economy.market import Market
 from simledger.scenarios.economy.selection import Selection, admit, next_id
 from simledger.scenarios.economy.state import Team, TeamFile
 from simledger.tasks import Task
+
+_BID_MARGIN = 0.1  # in standard deviations of the reward
 
 
 async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
@@ -41,6 +51,7 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
     else:
         society.found(society.domain.roles, endowed=True)
         await society.evaluate(test, 0)
+        await society.calibrate(train if lessons else [])
         for number, task in enumerate(lessons, 1):
             await society.train(number, task)
             if number == episodes or number % (settings.evaluate_every or episodes) == 0:
@@ -85,6 +96,23 @@ class Society:
                 bid=None if agent.bid is None else millionths(agent.bid),
             )
             self._admit(birth, endowed=False)
+
+    async def calibrate(self, train: Sequence[Task]) -> None:
+        """Set the base bid a little above what the untrained team earns for an answer."""
+
+        async def attempt(n: int, task: Task) -> Record[TaskScored]:
+            episode = Episode(self.run, task, f"calibration-{n}", "calibration", 0, self.params)
+            return await Market(self.domain, episode, frozen=True).play()
+
+        terms = self.team.terms
+        if not (tasks := list(islice(cycle(train), terms.calibration_tasks))):
+            return
+        scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
+        if scores := [each.data.score for each in scored if each.data.score is not None]:
+            pay = [terms.answer_scale * terms.signal(score) for score in scores]
+            deviation = math.sqrt(portable.variance(pay, sample=False))
+            bid = millionths(max(0.0, portable.mean(pay) + _BID_MARGIN * deviation))
+            self.run.emit(BidCalibrated(portable.mean(scores), bid), causes=scored)
 
     async def train(self, number: int, task: Task) -> None:
         selection, terms = Selection(self.run, number, self.params), self.team.terms

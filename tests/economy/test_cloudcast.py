@@ -176,3 +176,31 @@ def test_prices_without_broadcasts_are_refused(cli):
     Path("cost.csv").write_text("src,dest,cost\na,b,0.1\n")
     refusal = cli("run economy --set domain=cloudcast --set tasks=cost.csv", expect=2)
     assert "no broadcasts" in refusal.err
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "d = {1: 5, 2: 3}\nresult = min(d, key=d.get), sorted(d, key=d.__getitem__)",
+        "seen = []\nnote = seen.append\nnote(1)\nresult = seen, list(map({1: 2}.get, [1, 3]))",
+        "result = sorted(['b', 'A'], key=str.lower), set.union({1}, {2}) == {1, 2}",
+        "d, xs, y = {1: 2, 3: 4}, [0, 1, 2, 3, 4], 1\ndel d[1], xs[0], xs[::2], y\nresult = d, xs",
+        "def g(n):\n  if not n:\n    return\n  yield n\n  yield from g(n - 1)\n"
+        "result = list(g(3)), next(g(2)), next(g(0), None)",
+        "def outer():\n  def g():\n    yield 1\n  return sum(g())\nresult = outer()",
+        "result = next(x for x in [1, 2, 3] if x > 1), sum(x for x in [1, 2]), "
+        "'-'.join(c for c in 'ab'), dict((x, 1) for x in 'a'), sorted(x for x in {2, 1})",
+        "s = {1, 2, 3}\ns.difference_update([1])\ns.intersection_update({3})\nresult = list(s)",
+        "a, *b = [1, 2]\nresult = dict.fromkeys(b, float('inf')), f'{a:.1f}', (c := 2) ** c",
+    ],
+)
+def test_the_python_that_the_prompt_promises_runs_as_python_does(code):
+    exec(code, names := {})
+    program = f"{code}\nassert repr(result) == {repr(names['result'])!r}, result\n{DIRECT}"
+    outcome = sandbox.run_program(program, PRICES, [BROADCAST])
+    assert (outcome.error, outcome.total) == (None, 25)
+
+
+def test_a_method_passed_as_a_key_is_not_fined():
+    run = run_with(RELAYED + "\n\nmin({1: 2}, key={1: 2}.get)")
+    assert paid(run, "reward") == [400_000]

@@ -235,3 +235,12 @@ def test_a_lone_agent_s_answer_beside_a_tool_stands_at_the_last_step():
     run = record("finance", lambda _: reply, test_tasks="test", single_agent=True, max_steps=2)
     assert [turn.data.final for turn in run.events(ActionTaken)] == [False, True]
     assert run.results["test_score"] == 1
+
+
+@pytest.mark.parametrize(
+    ("loops", "expected"),
+    [([["C", 2], ["OX", 2]], True), ([["C", 1], ["OX", 2], ["FX", 3]], False), ([], False)],
+)
+def test_a_mapping_is_output_stationary_if_its_innermost_loop_sums(loops, expected):
+    tried = MappingEvaluated(None, "layer", json.dumps({"k": 1, "c": 1, "loops": loops}), 1, 1)
+    assert tried.is_output_stationary == expected

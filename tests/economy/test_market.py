@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import simledger
 from simledger import MoneyTransferred, Run, Wealth, scenario
-from simledger.scenarios.economy import PARTS, Action, Domain, Role, Score, Settings, Task
+from simledger.scenarios.economy import PARTS, Action, Domain, Role, Score, Settings, Task, evolve
 from simledger.scenarios.economy.events import (
     AgentsWoken,
     AuctionWon,
@@ -125,6 +125,8 @@ SWITCHES = st.fixed_dictionaries(
         "p_good": st.floats(0, 0.5),
         "p_bad": st.floats(0, 0.5),
         "min_agents": st.integers(0, 6),
+        "selection": st.sampled_from(["team", "role"]),
+        "calibration_tasks": st.sampled_from([0, 2]),
         "max_agents": st.sampled_from([0, 6, 8]),
     }
     | {name: st.integers(1, 3) for name in ("rent_every", "birth_every", "trials", "share_last")}
@@ -252,3 +254,79 @@ def test_a_wordy_wake_up_is_read_by_its_meaning(serve, reply, wakes):
     run = simledger.record("economy", config=config, model="m", base_url=serve(lambda _: reply).url)
     first = run[run.seqs("agents.woken")[0]].data
     assert (bool(first["eligible"]), list(first["unreadable"])) == (wakes, [])
+
+
+class Lopsided(Domain):
+    """A helper acts and then an answerer, who is right on even tasks and takes every reward."""
+
+    name = "lopsided"
+    roles = (Role("helper", ""), Role("answerer", "", answers=True))
+
+    def generate(self, stream):
+        return [Task(str(n), f"Task {n}", split="test" if n > 3 else "train") for n in range(5)]
+
+    def wakes(self, role, episode):
+        return role == ("answerer" if episode.turns else "helper")
+
+    async def act(self, agent, episode):
+        return Action("done", final=agent.role == "answerer")
+
+    async def score(self, episode):
+        return Score(float(int(episode.task.id) % 2 == 0))
+
+
+class LopsidedSettings(Settings):
+    def make_domain(self):
+        return Lopsided(self)
+
+
+@scenario(**PARTS)
+async def lopsided(run: Run, config: LopsidedSettings):
+    return await evolve(run, config)
+
+
+def test_good_births_follow_the_reward_unless_selection_is_within_roles():
+    config = {"episodes": 12, "p_periodic": 1, "rent": 0}
+    run = simledger.record(lopsided, config=config)
+    assert run.results["top_role_share"] == 1
+    assert run.results["roles"] == [
+        {"role": "helper", "alive": 1, "good_births": 0, "bad_births": 0},
+        {"role": "answerer", "alive": 9, "good_births": 8, "bad_births": 0},
+    ]
+    run = simledger.record(lopsided, config=config | {"selection": "role"})
+    assert all(role["good_births"] for role in run.results["roles"])
+    assert simledger.verify(run, scenario=lopsided)
+    for birth in [each for each in run.events(Born) if each.data.parent]:
+        wealth = run.view(Wealth, birth.seq - 1)
+        peers = [b.data.agent for b in run.events(Born) if b.data.role == birth.data.role]
+        assert wealth[birth.data.parent] == max(wealth[peer] for peer in peers)
+        why = simledger.why(run, birth.seq, scenario=lopsided)
+        assert "richest agent of its role" in why.sections[0].text and not why.disagreements
+
+
+def test_the_calibrated_bid_comes_from_training_tasks_alone():
+    config = {"preset": "calibrated", "episodes": 2, "random_eps": False}
+    run = simledger.record(lopsided, config=config)
+    # Half of the training tasks are right: a mean of 0.5, and a tenth of a deviation of 0.5.
+    assert next(run.events(BidSet)).data.amount == 550_000 + 1_000
+    asked = run.sql("SELECT DISTINCT task FROM episode_started WHERE phase = 'calibration'")
+    assert sorted(row["task"] for row in asked) == ["0", "1", "2", "3"]
+    assert simledger.verify(run, scenario=lopsided)
+    run = simledger.record(lopsided, config=config | {"base_bid": 0.2})
+    assert next(run.events(BidSet)).data.amount == 201_000
+
+
+def test_the_entropy_of_chains_agrees_with_sql():
+    run = record(episodes=24, test_size=0, order="shuffled")
+    query = """
+        WITH chains AS (
+            SELECT any_value(e.number) AS n, count(*) AS steps,
+                   string_agg(a.role, ' ' ORDER BY a.step) AS chain
+            FROM action_taken a JOIN episode_started e USING (episode) GROUP BY episode
+        ) SELECT entropy(chain) AS bits, avg(steps) AS steps FROM chains WHERE n BETWEEN ? AND ?
+    """
+    for when, ends in (("early", (1, 6)), ("late", (19, 24))):
+        [row] = run.sql(query, *ends)
+        assert row["bits"] > 0
+        assert run.results[f"chain_bits_{when}"] == pytest.approx(row["bits"])
+        assert run.results[f"steps_{when}"] == pytest.approx(row["steps"])

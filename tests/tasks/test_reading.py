@@ -11,7 +11,7 @@ import pytest
 
 import simledger
 from simledger import Run, Stream, scenario
-from simledger.tasks import TaskSettings
+from simledger.tasks import TaskSettings, read_rows
 
 CHOICES = "Which is prime?\n\nA. 4\nB. 6\nC. 7\n\nAnswer with the letter of one choice."
 
@@ -190,6 +190,8 @@ def test_a_worked_solution_s_reference_is_its_result():
         ('{"question": "A?", "answer": 1}\n{"question": ', "line 2 is not JSON"),
         ('{"question": "A?", "answer": NaN}', "line 1: the answer is empty"),
         ({"question": "A?", "answer": {"value": 1}}, "line 1: the answer is a JSON list or object"),
+        ({"source": "It is red. " * 30, "question": "Colour?", "answer": "red"}, "see source"),
+        ({"question": "A?", "choices": ["x", "y"], "answer": ["A", "B"]}, "several choices"),
         ("question,answer\n", "no rows"),
         ("", "no rows"),
         (b"\x1f\x8b\x08 and no more", "damaged gzip file"),
@@ -216,6 +218,13 @@ def test_a_repeated_question_is_never_on_both_sides(seed):
     sides = TaskSettings(tasks="tasks").train_and_test(Stream(seed))
     train, test = ({task.prompt.lower() for task in side} for side in sides)
     assert train and test and not train & test
+
+
+def test_any_table_s_rows_can_be_read_from_a_file():
+    workbook(["Seq", "Value"], [7, "yes"])
+    assert read_rows("tasks", ["seq"]) == [("row 2", {"seq": "7", "value": "yes"})]
+    with pytest.raises(simledger.BadInput, match="tasks: row 1: there is no run column"):
+        read_rows("tasks", ["run"])
 
 
 def test_importing_simledger_does_not_import_the_task_reader():

@@ -46,6 +46,12 @@ class MappingEvaluated(Event, tag="mapping.evaluated"):
         """In microjoules x cycles."""
         return self.energy_pj / 1e6 * self.cycles
 
+    @property
+    def is_output_stationary(self) -> bool:
+        """Whether the innermost loop sums into outputs that stay where they are."""
+        loops = [name for name, factor in json.loads(self.mapping)["loops"] if factor > 1]
+        return bool(loops) and loops[0] in ("C", "FX", "FY")
+
 
 class Mappings(Projection, name="mappings"):
     """Each layer's naive mapping and its record, which carries over from episode to episode."""
@@ -169,7 +175,12 @@ class Accelerator(Domain):
 
     def results(self, run: Run) -> dict[str, Any]:
         mappings = run.view(Mappings)
-        return {"edp": _geometric_mean(mappings.best), "naive_edp": _geometric_mean(mappings.naive)}
+        motifs = (float(best.data.is_output_stationary) for best in mappings.best.values())
+        return {
+            "edp": _geometric_mean(mappings.best),
+            "naive_edp": _geometric_mean(mappings.naive),
+            "output_stationary": portable.mean_or_none(motifs),
+        }
 
 
 async def _evaluate(
@@ -183,7 +194,7 @@ async def _evaluate(
         plain,
         causes=causes,
         share=True,
-        rerun=False,
+        rerun=True,
     )
     tried = MappingEvaluated(agent and episode.id, episode.task.id, json.dumps(plain), *cost.value)
     return run.emit(tried, actor=agent, causes=[cost, *causes])

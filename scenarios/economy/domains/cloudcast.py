@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from simledger import Event, Projection, Record, Recording, Run, Stream, on
+from simledger import Event, Projection, Record, Recording, Result, Run, Stream, on
 from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.domains import network
-from simledger.scenarios.economy.domains.sandbox import run_program
+from simledger.scenarios.economy.domains.sandbox import VERSION, Outcome, run_program
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Agent
 from simledger.tasks import Score, Task
@@ -17,7 +17,9 @@ _TASK = (
     "several. prices[a][b] is the dollars a gigabyte from a to b. broadcast has source_node, "
     "dest_nodes, data_vol and num_partitions. Return {destination: [a path for each partition]}, "
     "where a path is a list of regions from the source to that destination. A partition pays once "
-    "for each edge that it crosses. Make the total cost least. Use plain Python with no imports."
+    "for each edge that it crosses. Make the total cost least. Use Python's functions, loops, "
+    "comprehensions and built-in types, with no imports and no classes. A generator runs to its "
+    "end as soon as it is made."
 )
 _REWRITE = "Write the whole improved program in one ```python block."
 _OPENERS = ("planner", "reader")
@@ -216,35 +218,32 @@ def _task(prices: network.Prices, broadcasts: Sequence[network.Broadcast]) -> Ta
     return Task("broadcasts", _TASK, meta=meta)
 
 
-async def _build(episode: Episode) -> Action:
-    (program, seq), meta = episode.run.view(Routing).latest, episode.task.meta
-    ran = await episode.run.effect(
+async def _run(episode: Episode, broadcasts: list[network.Broadcast]) -> Result[Outcome]:
+    """A resume keeps the outcome, since a program near the time limit might not end alike twice."""
+    program, seq = episode.run.view(Routing).latest
+    return await episode.run.effect(
         run_program,
-        program,
-        meta["prices"],
-        meta["broadcasts"][:1],
+        *(program, episode.task.meta["prices"], broadcasts),
         causes=[seq],
         share=True,
         rerun=False,
+        version=VERSION,
     )
+
+
+async def _build(episode: Episode) -> Action:
+    (_, seq), meta = episode.run.view(Routing).latest, episode.task.meta
+    ran = await _run(episode, meta["broadcasts"][:1])
     error = ran.value.error
     return Action("It runs." if error is None else f"It fails: {error}", [ran.seq, seq])
 
 
 async def _evaluate(episode: Episode, agent: str | None) -> Action:
     run, meta, routing = episode.run, episode.task.meta, episode.run.view(Routing)
-    program, seq = routing.latest
+    _, seq = routing.latest
     if routing.draft is None:
         return Action(f"The program is unchanged, at ${routing.costs[-1]:.2f}.", [seq])
-    ran = await run.effect(
-        run_program,
-        program,
-        meta["prices"],
-        meta["broadcasts"],
-        causes=[seq],
-        share=True,
-        rerun=False,
-    )
+    ran = await _run(episode, meta["broadcasts"])
     outcome = ProgramEvaluated(episode.id, ran.value.total, ran.value.error, meta["optimum"])
     causes = [run.emit(outcome, actor=agent, causes=[ran, seq]).seq]
     if outcome.error is not None:

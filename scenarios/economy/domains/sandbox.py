@@ -5,9 +5,11 @@ from typing import Any
 
 import msgspec
 
+from simledger.scenarios.economy.domains.lowering import lowered
 from simledger.scenarios.economy.domains.network import Broadcast, BrokenPlan, Prices, cost_of
 
 TIME_LIMIT_S, MEMORY_LIMIT_BYTES = 10.0, 128 * 2**20
+VERSION = 2  # raise it when an outcome could change, so that a fork does not reuse the old ones
 _MAX_ERROR_LENGTH = 300
 
 
@@ -23,7 +25,7 @@ def run_program(program: str, prices: Prices, broadcasts: list[Broadcast]) -> Ou
     """The program gets copies, and returns only paths. They are priced out here."""
     from pydantic_monty import Monty, MontyCrashedError, MontyError
 
-    costs = []
+    program, costs = lowered(program), []
     try:
         with Monty(max_processes=1, request_timeout=3 * TIME_LIMIT_S) as pool:
             for broadcast in broadcasts:

@@ -6,6 +6,7 @@ import re
 from simledger import Request
 from simledger.scenarios.economy.players import accelerator, cloudcast, finance, maths, research
 from simledger.scenarios.economy.players.reading import Scene, scene_of, words_in
+from simledger.tasks import RESTATE
 
 # The first that knows the scene plays.
 _PLAYERS = (cloudcast, accelerator, finance, research, maths)
@@ -15,6 +16,8 @@ _OVERLAP = 0.6
 def rules(request: Request) -> str:
     if request.role == "judge":
         return json.dumps({"met": _overlaps(request.prompt)})
+    if request.prompt.endswith(RESTATE):
+        return str(request.messages[1]["content"])  # it has no plainer way to say it
     scene = scene_of(request)
     if request.role == "editor":
         return json.dumps({"strategy": _rewrite(scene), "wake_up": scene.wake_up})
