@@ -13,7 +13,7 @@ _MARK = re.compile(
     re.MULTILINE,
 )
 # These count only if there is no mark above: "the answer is correct", or "A:" before a choice.
-_WEAK_MARK = re.compile(r"(?i:\banswer(?: is\b:?|:))|^A:(?= *[-$.\d]+\S*\s*\Z)", re.MULTILINE)
+_WEAK_MARK = re.compile(r"(?i:\banswer(?: is\b:?|:))|^A:(?= *[-$.\d]\S*\s*\Z)", re.MULTILINE)
 _LAST_LINE_MARK = re.compile(r"^A:(?=.*\s*\Z)", re.MULTILINE)
 _REPEATED_MARK = re.compile(r"(?i)^(?:(?:the )?(?:final |correct )?answer(?: is\b:?| ?:)\s*)+")
 

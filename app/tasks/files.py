@@ -20,6 +20,12 @@ from simledger.events.errors import BadInput
 from simledger.tasks.tables import read_table
 
 _TOO_LARGE = f"is over the limit of {MAX_FILE_BYTES >> 20} MiB. Give a sample of it"
+# Unicode, and what Windows writes. Offered rarer ones too, chardet misreads short files.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1255", "cp1256"),
+    *("cp932", "cp949", "gb18030", "big5"),
+)
 _FORMATS = "Save it as CSV, JSON lines, .xlsx or Parquet"
 
 
@@ -89,8 +95,8 @@ def _text_of(content: bytes) -> str:
 def _decoded(content: bytes) -> str:
     import chardet
 
-    encoding = chardet.detect(content, max_bytes=len(content))["encoding"]
-    if encoding is None:
+    found = chardet.detect(content, max_bytes=len(content), include_encodings=_ENCODINGS)
+    if (encoding := found["encoding"]) is None:
         raise ValueError(f"is not text, or a table in a format that can be read. {_FORMATS}")
     try:
         return content.decode(encoding).removeprefix("\ufeff")

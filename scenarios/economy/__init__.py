@@ -37,6 +37,7 @@ FilePath = str | os.PathLike[str]
 
 # What `@scenario(**PARTS)` needs to run the market on a domain of one's own.
 PARTS: dict[str, Any] = {
+    "version": 2,
     "rules": rules,
     "roles": ("waker", "actor", "editor", "judge"),
     "projections": (Team, Episodes, accelerator.Mappings, cloudcast.Routing),
@@ -55,7 +56,7 @@ _DEMO = Demo(
 )
 
 
-@scenario(version=2, demo=_DEMO, **PARTS)
+@scenario(demo=_DEMO, **PARTS)
 async def economy(run: Run, config: Config) -> dict[str, Any]:
     """Agents bid for turns and pay each other. The rich breed, and the bankrupt are replaced."""
     return await evolve(run, config)

@@ -33,7 +33,7 @@ class Settings(Switches, TaskSettings):
     single_agent: bool = Field(default=False, description="The baseline: one agent and no market.")
     population: InputFile | None = Field(default=None, description="An exported team, run frozen.")
     question: str | None = Field(
-        default=None, max_length=1_000_000, description="One question for that team."
+        default=None, max_length=100_000, description="One question for that team."
     )
     max_tokens: int | None = Field(default=None, ge=1, description="A cap on each turn.")
     temperature: float | None = Field(default=None, ge=0, le=2, description="Unset: the model's.")

@@ -56,10 +56,22 @@ def test_files_as_people_save_them_read_alike(text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
-    "question", ["Où est le café?", "Wie groß ist die Fläche?", "Is it “£5” or €6?", "¿Qué año es?"]
+    "question",
+    [
+        "Où est le café?",
+        "Wie groß ist die Fläche?",
+        "Is it “£5” or €6?",
+        "¿Qué año es?",
+        "Half of £5?",
+        "What is ½ of 4?",
+    ],
 )
 def test_text_is_decoded(encoding, question):
     assert read(f"question\tanswer\r\n{question}\t5\r\n".encode(encoding)) == [(question, "5")]
+
+
+def test_plain_text_is_never_taken_for_an_escaped_encoding():
+    assert read("question,answer\nWhat is a+AGEAYgBj-d?,x\n") == [("What is a+AGEAYgBj-d?", "x")]
 
 
 def test_one_accent_late_in_a_large_file_is_decoded():
