@@ -22,6 +22,7 @@ __all__ = ["PARTS", "Memory", "Refusal", "Settings", "Write", "play", "signallin
 
 # What `@scenario(**PARTS)` needs to play the game with a memory of one's own.
 PARTS: dict[str, Any] = {
+    "version": 2,
     "rules": rules,
     "roles": (SENDER, RECEIVER),
     "projections": (Rounds, Memories, Lexicon),
@@ -40,7 +41,7 @@ _DEMO = Demo(
 )
 
 
-@scenario(version=1, demo=_DEMO, **PARTS)
+@scenario(demo=_DEMO, **PARTS)
 async def signalling(run: Run, config: Config) -> dict[str, Any]:
     """A sender and a receiver invent a language, with one of five kinds of memory."""
     return await play(run, config, built_in(config.memory, config.warm_up))

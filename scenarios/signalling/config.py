@@ -11,9 +11,9 @@ MAX_LENGTH = 16
 class Settings(BaseModel):
     """The game's settings, for any memory."""
 
-    vocabulary: int = Field(default=3, description="V, the letters in the channel: 2 to 26.")
+    vocabulary: int = Field(default=3, description="V, the letters in the channel: 1 to 26.")
     length: int = Field(default=3, description=f"L, the letters in a message: 1 to {MAX_LENGTH}.")
-    window: int = Field(default=20, ge=1, le=1000, description="Past rounds that an agent sees.")
+    window: int = Field(default=20, ge=0, le=1000, description="Past rounds that an agent sees.")
     rounds: int = Field(default=200, ge=1, le=5000, description="Rounds to play.")
     temperature: float = Field(default=1.0, ge=0, le=2, description="Both agents' temperature.")
     permutations: int = Field(
@@ -23,19 +23,19 @@ class Settings(BaseModel):
 
     @field_validator("vocabulary")
     @classmethod
-    def _has_letters(cls, vocabulary: int) -> int:
-        if vocabulary < 2:
-            raise ValueError("with fewer than 2 letters no two messages differ. Set it to 2 to 26")
+    def _check_vocabulary(cls, vocabulary: int) -> int:
+        if vocabulary < 1:
+            raise ValueError("a message needs a letter. Set it to 1 to 26")
         if vocabulary > len(ascii_uppercase):
             raise ValueError(
-                "tokens are the letters A to Z. Set it to 2 to 26, and raise length for more "
+                "tokens are the letters A to Z. Set it to 1 to 26, and raise length for more "
                 "capacity"
             )
         return vocabulary
 
     @field_validator("length")
     @classmethod
-    def _has_room(cls, length: int) -> int:
+    def _check_length(cls, length: int) -> int:
         if not 1 <= length <= MAX_LENGTH:
             raise ValueError(f"a message cannot have {length} letters. Set it to 1 to {MAX_LENGTH}")
         return length
@@ -49,4 +49,4 @@ class Config(Settings):
     memory: Literal["memory_only", "env_board", "scratchpad", "codebook", "codebook_meta"] = Field(
         default="scratchpad", description="What the agents keep besides their window."
     )
-    warm_up: int = Field(default=10, ge=0, description="Rounds before codebook_meta's line opens.")
+    warm_up: int = Field(default=10, ge=0, description="Rounds before codebook_meta's extra line.")

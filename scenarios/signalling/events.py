@@ -13,7 +13,7 @@ PUBLIC = "public"  # the owner of memory that both agents read
 
 
 class RoundDrawn(Event, tag="round.drawn"):
-    """The same candidates, in an order for each agent, so that a position signals nothing."""
+    """Each agent sees the candidates in its own order, so the sender cannot signal a position."""
 
     round: int
     target: str

@@ -5,32 +5,34 @@ from typing import Any
 
 from simledger import Recording
 from simledger.scenarios.signalling.events import CANDIDATES, OBJECTS, RoundPlayed
-from simledger.scenarios.signalling.measures import ROLLING, rolling_accuracy
+from simledger.scenarios.signalling.measures import rolling_accuracy
 from simledger.scenarios.signalling.state import SPAN, codes_of, uses_in
 
 
 def accuracy(run: Recording) -> Any:
-    """The share of successes in the last 15 rounds. The dashed line is chance."""
+    """The share of successes in the last 15 rounds, beside chance."""
     import altair as alt
 
     rounds = _rounds(run)
     shares = rolling_accuracy([each.success for each in rounds])
     first = len(rounds) - len(shares) + 1
     rows = [{"round": number, "accuracy": share} for number, share in enumerate(shares, first)]
+    last = max(1, len(rounds))
+    # With more ticks than rounds, some would fall between whole numbers.
+    x = alt.X("round:Q", title="Round").axis(format="d", tickCount=min(last, 6))
+    y = alt.Y("accuracy:Q", title="Accuracy").scale(domain=(0, 1))
+    label = f"Last {first} rounds" if first > 1 else "First round"
     line = (
         alt.Chart({"values": rows})
         .mark_line(point=len(rows) == 1)
-        .encode(
-            alt.X("round:Q", title="Round").scale(zero=True).axis(format="d", tickMinStep=1),
-            alt.Y("accuracy:Q", title=f"Accuracy over {ROLLING} rounds").scale(domain=(0, 1)),
-        )
+        .encode(x.scale(domain=(0, last)), y, color=alt.datum(label if rounds else "No rounds"))
     )
     chance = alt.Chart({"values": [{"accuracy": 1 / CANDIDATES}]}).encode(y="accuracy:Q")
-    return line + chance.mark_rule(strokeDash=(4, 4), color="grey")
+    return line + chance.mark_rule(strokeDash=(4, 4)).encode(color=alt.datum("Chance"))
 
 
 def lexicon(run: Recording) -> Any:
-    """The messages sent for each object in the last 50 rounds. A cell's number counts them."""
+    """The messages sent for each object in the last 50 rounds."""
     import altair as alt
 
     uses = uses_in(_rounds(run)[-SPAN:])
@@ -48,8 +50,10 @@ def lexicon(run: Recording) -> Any:
         alt.Y("object:N", title="Object").scale(domain=list(map(_spaced, OBJECTS))),
     )
     share = alt.Color("share:Q", title=["Share of the", "object's rounds"]).scale(domain=(0, 1))
+    key = alt.Title("Numbers count the rounds", fontSize=11, fontWeight="normal")
     ink = alt.when(alt.datum.share > 0.55).then(alt.value("black")).otherwise(alt.value("white"))
-    return cells.mark_rect().encode(share) + cells.mark_text().encode(text="count:Q", color=ink)
+    counts = cells.mark_text().encode(text="count:Q", color=ink)
+    return alt.layer(cells.mark_rect().encode(share), counts, title=key)
 
 
 def _rounds(run: Recording) -> list[RoundPlayed]:

@@ -46,44 +46,47 @@ class Round:
             invalid, causes = RECEIVER if message else SENDER, [*causes, unusable.seq]
         outcome = RoundPlayed(self.number, target, message, guess, guess == target, invalid)
         played = self.run.emit(outcome, causes=causes)
-        self._keep(PUBLIC, self.memory.after_round(self.run.view(Rounds).played), [played.seq])
+        self._log_writes(
+            PUBLIC, self.memory.after_round(self.run.view(Rounds).played), [played.seq]
+        )
 
     def _draw(self) -> Record[RoundDrawn]:
-        stream = self.run.random("rounds")  # its own, so every condition meets the same rounds
+        # Nothing else uses this stream, so one seed gives every condition the same rounds.
+        stream = self.run.random("rounds")
         candidates = stream.sample(OBJECTS, CANDIDATES)
         target, shuffled = stream.choice(candidates), stream.sample(candidates, CANDIDATES)
         return self.run.emit(RoundDrawn(self.number, target, tuple(candidates), tuple(shuffled)))
 
     async def _send(self, drawn: Record[RoundDrawn]) -> Record[MessageSent]:
-        clue = f"The target is {drawn.data.target}."
-        reply = await self._ask(SENDER, drawn.data.sender_sees, clue, [drawn])
+        shown = f"The target is {drawn.data.target}."
+        reply = await self._ask(SENDER, drawn.data.sender_sees, shown, [drawn])
         sent = MessageSent(self.number, "".join(reply.value.tokens), _rationale(reply))
         return self.run.emit(sent, actor=SENDER, causes=[drawn, reply])
 
     async def _guess(
         self, drawn: Record[RoundDrawn], sent: Record[MessageSent]
     ) -> Record[GuessMade]:
-        candidates, clue = drawn.data.receiver_sees, f"The message is {sent.data.message}."
-        reply = await self._ask(RECEIVER, candidates, clue, [drawn, sent])
+        candidates, shown = drawn.data.receiver_sees, f"The message is {sent.data.message}."
+        reply = await self._ask(RECEIVER, candidates, shown, [drawn, sent])
         choice = reply.value.choice
         guess = GuessMade(self.number, choice, candidates[choice - 1], _rationale(reply))
         return self.run.emit(guess, actor=RECEIVER, causes=[drawn, sent, reply])
 
     async def _ask(
-        self, agent: str, candidates: Sequence[str], clue: str, causes: Sequence[Record[Any]]
+        self, agent: str, candidates: Sequence[str], shown: str, causes: Sequence[Record[Any]]
     ) -> Reply[Any]:
         """Ask for an agent's move, and let its reply change its memory."""
         settings, memory, memories = self.settings, self.memory, self.run.view(Memories)
         entries = memories.readable_by(agent)
-        window = self.run.view(Rounds).played[-settings.window :]
-        known = prompts.recollection([e.data for e in entries], [r.data for r in window])
-        asked = prompts.question(self.number, candidates, clue)
+        window = self.run.view(Rounds).played[-settings.window :] if settings.window else []
+        known = prompts.memory_and_window([e.data for e in entries], [r.data for r in window])
+        asked = prompts.question(self.number, candidates, shown)
         fields = memory.fields(self.number)
         reply = await self.run.chat(
             [
                 {
                     "role": "system",
-                    "content": prompts.briefing(agent, settings, memory.instructions),
+                    "content": prompts.system_prompt(agent, settings, memory.instructions),
                 },
                 {"role": "user", "content": f"{known}\n\n{asked}"},
             ],
@@ -94,10 +97,10 @@ class Round:
             temperature=settings.temperature,
             max_tokens=settings.max_tokens,
         )
-        self._keep(agent, memory.after_reply(memories.texts(agent), reply.value), [reply.seq])
+        self._log_writes(agent, memory.after_reply(memories.texts(agent), reply.value), [reply.seq])
         return reply
 
-    def _keep(self, owner: str, writes: Iterable[Write | Refusal], causes: list[int]) -> None:
+    def _log_writes(self, owner: str, writes: Iterable[Write | Refusal], causes: list[int]) -> None:
         actor = None if owner == PUBLIC else owner
         for write in writes:
             if isinstance(write, Refusal):

@@ -19,7 +19,7 @@ Uses = list[tuple[str, str]]  # the target and the message of each round
 ROLLING = 15  # rounds in the rolling accuracy
 
 _FEATURES_OF = {name: name.split("_") for name in OBJECTS}
-_ROUNDING = 1e-12  # a shuffle that ties with the run counts as reaching it
+_ROUNDING = 1e-12  # so that a rounding error cannot break a tie with the observed score
 
 
 def results(run: Run, settings: Settings) -> dict[str, Any]:
@@ -32,8 +32,10 @@ def results(run: Run, settings: Settings) -> dict[str, Any]:
     return {
         "late_accuracy": portable.mean(hits[-SPAN:]),
         "overall_accuracy": portable.mean(hits),
-        **_beside_chance("topsim", lambda each: topsim(codes_of(each)), uses, stream, count),
-        **_beside_chance("best_mi", best_mi, uses, stream, count),
+        **_with_permutation_tests(
+            "topsim", lambda each: topsim(codes_of(each)), uses, stream, count
+        ),
+        **_with_permutation_tests("best_mi", best_mi, uses, stream, count),
         "collision": collision(codes),
         "drift": len(drifts),
         "late_drift": sum(number > len(rounds) - SPAN for number in drifts),
@@ -66,7 +68,7 @@ def best_mi(uses: Uses) -> float | None:
     """The most bits that the letter at one position tells about one feature."""
     features = list(zip(*(_FEATURES_OF[target] for target, _ in uses), strict=True))
     positions = list(zip(*(message for _, message in uses), strict=True))
-    return max((_information(a, b) for a in features for b in positions), default=None)
+    return max((_mutual_information(a, b) for a in features for b in positions), default=None)
 
 
 def collision(codes: Mapping[str, str]) -> float | None:
@@ -75,19 +77,19 @@ def collision(codes: Mapping[str, str]) -> float | None:
     return portable.mean(users[code] > 1 for code in codes.values()) if codes else None
 
 
-def _beside_chance(
+def _with_permutation_tests(
     name: str, measure: Callable[[Uses], float | None], uses: Uses, stream: Stream, count: int
 ) -> dict[str, float | None]:
-    """The baseline is what noise scores, and p the chance that an arbitrary code does as well."""
+    """The measure, its mean with messages shuffled, and its p-value with objects swapped."""
 
-    def under(permuted: Callable[[Uses, Stream], Uses]) -> list[float]:
+    def scores_when(permuted: Callable[[Uses, Stream], Uses]) -> list[float]:
         scores = (measure(permuted(uses, stream)) for _ in range(count))
         return [score for score in scores if score is not None]
 
     value, baseline, p_value = measure(uses), None, None
-    if value is not None and (noise := under(_messages_shuffled)):
+    if value is not None and (noise := scores_when(_messages_shuffled)):
         baseline = portable.mean(noise)
-    if value is not None and (arbitrary := under(_objects_swapped)):
+    if value is not None and (arbitrary := scores_when(_objects_swapped)):
         reached = sum(score >= value - _ROUNDING for score in arbitrary)
         p_value = (1 + reached) / (1 + len(arbitrary))
     return {name: value, f"{name}_baseline": baseline, f"{name}_p": p_value}
@@ -110,12 +112,12 @@ def _hamming(left: Sequence[str], right: Sequence[str]) -> int:
 
 
 def _centred_ranks(values: Sequence[int]) -> list[int]:
-    """Average ranks less their mean, doubled so that they are whole."""
+    """Average ranks minus their mean, doubled so that they are integers."""
     ordered = sorted(values)
     return [bisect_left(ordered, v) + bisect_right(ordered, v) - len(values) for v in values]
 
 
-def _information(left: Sequence[str], right: Sequence[str]) -> float:
+def _mutual_information(left: Sequence[str], right: Sequence[str]) -> float:
     together = [*Counter(zip(left, right, strict=True)).values(), len(left)]
     apart = [*Counter(left).values(), *Counter(right).values()]
     bits = portable.total([*map(_n_log_n, together), *(-_n_log_n(count) for count in apart)])

@@ -31,7 +31,7 @@ class Refusal(NamedTuple):
 
 
 class Memory:
-    """As it stands this is `memory_only`: nothing is kept."""
+    """The base class keeps nothing, and is the `memory_only` condition."""
 
     instructions = ""  # told to both agents
 
@@ -125,9 +125,10 @@ class CodebookActionAndNote(CodebookAction):
 class CodebookMeta(Codebook):
     def __init__(self, warm_up: int) -> None:
         self.warm_up = warm_up
+        # A hint about what to write, such as "look for a pattern", would confound this condition.
         self.instructions += (
-            f' After round {warm_up} your reply also has "meta_note", one private line on the '
-            "pattern behind the codes, which replaces the last one."
+            f' After round {warm_up} your reply also has "meta_note", one private line of free '
+            "text, which replaces the last one."
         )
 
     def fields(self, round: int) -> type[BaseModel]:

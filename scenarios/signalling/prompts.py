@@ -1,4 +1,4 @@
-"""Every word that the models read, and the form of their replies."""
+"""The prompts, and the schemas of the replies."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, create_model
 from simledger.scenarios.signalling.config import Settings
 from simledger.scenarios.signalling.events import (
     CANDIDATES,
+    FEATURES,
     OBJECTS,
     SENDER,
     MemoryChanged,
@@ -18,9 +19,11 @@ from simledger.scenarios.signalling.events import (
 RATIONALE_WORDS = 20
 
 
-def briefing(agent: str, settings: Settings, instructions: str) -> str:
+def system_prompt(agent: str, settings: Settings, instructions: str) -> str:
+    features = ", ".join(f"{name} ({' or '.join(values)})" for name, values in FEATURES.items())
     game = (
-        f"You are the {agent} in a signalling game. The objects are {', '.join(OBJECTS)}. In each "
+        f"You are the {agent} in a signalling game. Each object has {len(FEATURES)} features: "
+        f"{features}. The objects are {', '.join(OBJECTS)}. In each "
         f"round the sender sees {CANDIDATES} candidates and a target among them, and sends one "
         "message. The receiver sees the same candidates in another order, reads the message and "
         "picks one. Both then learn the target and whether the pick was right.\n\n"
@@ -38,7 +41,7 @@ def briefing(agent: str, settings: Settings, instructions: str) -> str:
     return "\n\n".join(filter(None, (game, f"{task} {rationale}", instructions)))
 
 
-def recollection(entries: Sequence[MemoryChanged], window: Sequence[RoundPlayed]) -> str:
+def memory_and_window(entries: Sequence[MemoryChanged], window: Sequence[RoundPlayed]) -> str:
     memory = "\n".join(f"{change.entry}: {change.text}" for change in entries)
     rounds = "\n".join(
         f"{each.message or '(no message)'}, {each.target}, {'success' if each.success else 'miss'}"
@@ -48,9 +51,9 @@ def recollection(entries: Sequence[MemoryChanged], window: Sequence[RoundPlayed]
     return f"Your memory:\n{memory}\n\n{recent}" if memory else recent
 
 
-def question(number: int, candidates: Sequence[str], clue: str) -> str:
+def question(number: int, candidates: Sequence[str], shown: str) -> str:
     listed = "\n".join(f"{n}. {name}" for n, name in enumerate(candidates, 1))
-    return f"This is round {number}. The candidates:\n{listed}\n{clue}"
+    return f"This is round {number}. The candidates:\n{listed}\n{shown}"
 
 
 @cache
@@ -63,7 +66,7 @@ def reply_schema(
         if agent == SENDER
         else {"choice": (int, Field(ge=1, le=CANDIDATES))}
     )
-    # The bound only guides the model: a long rationale is cut, and does not cost the round.
+    # The length is not validated, since a long rationale should be cut, not lose the round.
     move["rationale"] = (str, Field(json_schema_extra={"maxLength": 10 * RATIONALE_WORDS}))
     name = f"{agent.title()}Reply"
     own = create_model(name, **move)

@@ -1,7 +1,7 @@
-"""Rule-based stand-ins for both agents. They know only what their prompt says.
+"""Rule-based players for both roles. They know only what their prompt says.
 
 Each takes an object's code to be the last message sent for it in the window, or else the one in
-its memory. The sender coins an unused code at random when it knows none. The receiver picks a
+its memory. The sender draws an unused code at random when it knows none. The receiver picks a
 candidate with that code, or else one whose code it does not know.
 """
 
@@ -17,21 +17,21 @@ _SLOT = re.compile(rf"^slot (\d): ([A-Z]+) = ({_OBJECT})$", re.MULTILINE)
 _CANDIDATE = re.compile(rf"^\d\. ({_OBJECT})$", re.MULTILINE)
 _CHANNEL = re.compile(r"has length (\d+) and uses the letters ([A-Z, ]+)\.")
 
-_TRIES = 50  # at coining a code that no other object has
+_MAX_DRAWS = 50  # a small channel may have no unused code left
 
 
 def rules(request: Request) -> str:
-    briefing, turn = (message["content"] for message in request.messages)
+    system, turn = (message["content"] for message in request.messages)
     known, _, asked = turn.rpartition("This is round")
     codes = {name: code for code, name in _PAIRING.findall(known)}  # later lines are newer
-    clue = asked.rpartition(" is ")[2].rstrip(".")
+    shown = asked.rpartition(" is ")[2].rstrip(".")
     reply: dict[str, Any]
     if request.role == "sender":
-        reason = "I know its code." if clue in codes else "I know no code for it, so I coin one."
-        codes[clue] = codes.get(clue) or _coin(briefing, set(codes.values()), request.random())
-        reply = {"tokens": list(codes[clue]), "rationale": reason}
+        reason = "I know its code." if shown in codes else "I know no code for it, so I draw one."
+        codes[shown] = codes.get(shown) or _new_code(system, set(codes.values()), request.random())
+        reply = {"tokens": list(codes[shown]), "rationale": reason}
     else:
-        reply = _pick(_CANDIDATE.findall(asked), clue, codes, request.random())
+        reply = _pick(_CANDIDATE.findall(asked), shown, codes, request.random())
     fields = (request.schema or {}).get("properties", {})
     if "action" in fields:
         reply |= _codebook_action(known, codes)
@@ -42,10 +42,10 @@ def rules(request: Request) -> str:
     return json.dumps(reply | {name: lexicon for name in texts if name not in reply})
 
 
-def _coin(briefing: str, taken: set[str], stream: Stream) -> str:
-    [(length, listed)] = _CHANNEL.findall(briefing)
+def _new_code(system: str, taken: set[str], stream: Stream) -> str:
+    [(length, listed)] = _CHANNEL.findall(system)
     letters = listed.split(", ")
-    for _ in range(_TRIES):
+    for _ in range(_MAX_DRAWS):
         code = "".join(stream.choice(letters) for _ in range(int(length)))
         if code not in taken:
             break
@@ -65,7 +65,7 @@ def _pick(
 
 
 def _codebook_action(known: str, codes: dict[str, str]) -> dict[str, Any]:
-    """Put right the first code that the codebook lacks or has wrong."""
+    """Write the first code that the codebook lacks or has wrong."""
     slots = {name: (int(slot), code) for slot, code, name in _SLOT.findall(known)}
     for name, code in codes.items():
         slot, written = slots.get(name, (0, None))

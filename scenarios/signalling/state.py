@@ -1,4 +1,4 @@
-"""All of the scenario's state, as folds of its events."""
+"""The scenario's projections."""
 
 from collections import Counter, deque
 from collections.abc import Iterable

@@ -74,6 +74,22 @@ def test_the_receivers_prompt_is_past_rounds_candidates_and_message_alone(play, 
         ]
 
 
+@pytest.mark.parametrize("control", [{"window": 0}, {"vocabulary": 1}])
+def test_with_no_history_or_only_one_message_accuracy_is_chance(play, control):
+    run = play(memory="memory_only", rounds=300, **control)
+    assert run.results["overall_accuracy"] == pytest.approx(0.25, abs=0.08)
+    assert simledger.verify(run)
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_every_memory_is_told_of_the_features_and_none_of_a_pattern(play, prompts_of, memory):
+    run = play(memory=memory, rounds=2, warm_up=1)
+    features = "3 features: colour (red or blue), shape (circle or square), size (small or large)"
+    for prompt in prompts_of(run, "sender") + prompts_of(run, "receiver"):
+        assert features in prompt
+        assert "pattern" not in prompt
+
+
 def test_rule_based_players_forget_what_their_prompt_does_not_hold(play):
     forgetful, writing = (play(memory=m, window=1, rounds=100) for m in MEMORIES[0:3:2])
     assert forgetful.results["late_accuracy"] < 0.6
@@ -129,11 +145,11 @@ def test_a_server_is_asked_for_a_strict_schema_at_temperature_1(serve):
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ("vocabulary=1", "no two messages differ"),
+        ("vocabulary=0", "needs a letter"),
         ("vocabulary=27", "raise length"),
         ("length=0", "cannot have 0 letters"),
         ("length=1000000", "1 to 16"),
-        ("window=0", "greater than or equal to 1"),
+        ("window=-1", "greater than or equal to 0"),
         ("memory=notebook", "scratchpad"),
     ],
 )

@@ -118,6 +118,7 @@ def test_a_user_adds_a_sixth_memory(prompts_of):
     assert f"day 3: {diary['day 3']}" in prompts_of(run, "sender")[-1]
     assert "private diary" in prompts_of(run, "receiver")[0]
     assert run.results["refused_writes"] == 4
+    assert run.started.version == signalling.signalling.version
     assert {check.status for check in simledger.verify(simledger.replay(run)).checks} == {"ok"}
 
 
