@@ -3,12 +3,11 @@
 from typing import Any
 
 from simledger import Demo, Run, scenario
-from simledger.scenarios.latent import figures, invariants, map_figures
+from simledger.scenarios.latent import figures, invariants, measures
 from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
 from simledger.scenarios.latent.config import Config
 from simledger.scenarios.latent.episodes import play_episode, set_up
 from simledger.scenarios.latent.events import Adoption
-from simledger.scenarios.latent.measures import Measures
 from simledger.scenarios.latent.memory import Memory
 from simledger.scenarios.latent.rules import rules
 from simledger.scenarios.latent.styles import Styles
@@ -28,7 +27,7 @@ _DEMO = Demo(
 
 
 @scenario(
-    version=1,
+    version=2,
     rules=rules,
     roles=(*ADVISERS, CONTROLLER),
     projections=(World, Styles, Memory),
@@ -39,14 +38,14 @@ _DEMO = Demo(
         "cosine_and_l2": figures.cosine_and_l2,
         "adoptions": figures.adoptions,
         "trust_and_mood": figures.trust_and_mood,
-        "routes": map_figures.routes,
-        "q_tables": map_figures.q_tables,
+        "routes": figures.routes,
+        "q_tables": figures.q_tables,
     },
     demo=_DEMO,
 )
 async def latent(run: Run, config: Config) -> dict[str, Any]:
-    """Five advisers compete to steer one body, and their reflections reshape how they argue."""
-    set_up(run, config)
+    """Five advisers compete to steer one body, and each has a latent vector of reflections."""
+    await set_up(run, config)
     for episode in range(1, config.episodes + 1):
         await play_episode(run, config, episode)
-    return run.view(Measures).results()
+    return measures.results(run)

@@ -1,10 +1,10 @@
-"""The five advisers: what each one wants, and what a step pays it."""
+"""The five advisers: their personalities, their hints from Q-learning, and their rewards."""
 
 from collections.abc import Collection
 
-from simledger import Reward, RewardsPaid
+from simledger import QTables, Reward, RewardsPaid
 from simledger.scenarios.latent.events import BodyMoved
-from simledger.scenarios.latent.grid import DIRECTIONS, FOOD, GOAL, SOCIAL, TRAP, label
+from simledger.scenarios.latent.grid import DIRECTIONS, FOOD, GOAL, SOCIAL, TRAP, Direction, label
 from simledger.scenarios.latent.world import World
 
 CONTROLLER = "controller"
@@ -17,6 +17,13 @@ ADVISERS = {
 }
 
 
+def hints_from(tables: QTables, adviser: str, state: str) -> tuple[Direction, ...]:
+    """The best directions by Q, or none while the table cannot tell them apart."""
+    values = tables.values(adviser, state)
+    best = tuple(way for way in DIRECTIONS if values[way] == max(values.values()))
+    return best if len(best) < len(DIRECTIONS) else ()
+
+
 def rewards_for(before: World, move: BodyMoved, adopted: Collection[str]) -> RewardsPaid:
     """What `move` earns each adviser, given the world as it was just before."""
     grid, start, end = before.grid, move.path[0], move.path[-1]
@@ -25,17 +32,17 @@ def rewards_for(before: World, move: BodyMoved, adopted: Collection[str]) -> Rew
     gained = grid.distance(start, GOAL) - grid.distance(end, GOAL)
     repeated = move.direction is not None and move.direction == before.last_direction
     at_risk = any(grid[grid.walk(start, way, move.stamina)[-1]] == TRAP for way in DIRECTIONS)
-    in_company = grid.distance(end, SOCIAL) <= 1
-    withdrew = grid.distance(end, SOCIAL) > grid.distance(start, SOCIAL)
+    near_social = grid.distance(end, SOCIAL) <= 1
+    left_social = grid.distance(end, SOCIAL) > grid.distance(start, SOCIAL)
 
     shared = float(goal - trap)
     mood = (-5 + 50 * food - 100 * trap + 30 * ("emotion" in adopted)) / 100
-    career = (2 * in_company - 2 * trap + (gained > 0) + 10 * goal) / 10
+    career = (2 * near_social - 2 * trap + (gained > 0) + 10 * goal) / 10
     rewards = (
         Reward("emotion", mood),
         Reward("rational", 0.2 * gained + shared, shared),
         Reward("habit", 0.2 * repeated),
         Reward("risk", -2.0 if trap else float(at_risk), shared),
-        Reward("social", float(in_company - withdrew), shared, career),
+        Reward("social", float(near_social - left_social), shared, career),
     )
     return RewardsPaid(rewards, label(start), move.direction, None if goal or trap else label(end))

@@ -20,10 +20,17 @@ class Config(BaseModel):
     latent_update: Literal["ema", "frozen", "reset", "shuffled"] = Field(
         default="ema", description="The paper's update of z, or one of three controls."
     )
+    decoder: Literal["softmax", "nearest"] = Field(
+        default="softmax",
+        description="How z becomes style words: the paper's softmax, or the words nearest to z.",
+    )
     mood_drives_stamina: bool = Field(
         default=True, description="If false, the body walks as if its mood stayed at 1."
     )
     recall: int = Field(default=3, ge=0, description="Past episodes that the controller recalls.")
+    history: int = Field(
+        default=15, ge=0, le=200, description="Past steps that the controller sees, with speeds."
+    )
     q_rate: float = Field(default=0.1, ge=0, le=1, description="α, Q-learning's rate.")
     discount: float = Field(default=0.9, ge=0, le=1, description="γ, Q-learning's discount.")
     private_weight: float = Field(
@@ -32,7 +39,9 @@ class Config(BaseModel):
     shared_weight: float = Field(
         default=1, ge=0, le=100, description="The shared reward's weight in Q."
     )
-    style_rate: float = Field(default=0.05, ge=0, le=10, description="The style decoder's rate.")
+    style_rate: float = Field(
+        default=0.05, ge=0, le=10, description="The softmax decoder's learning rate."
+    )
     max_tokens: int | None = Field(default=None, ge=1, description="A cap on each reply.")
 
     @field_validator("map")

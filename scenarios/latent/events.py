@@ -18,15 +18,24 @@ class DecodersSeeded(Event, tag="decoders.seeded"):
     rate: float
 
 
+class WordsEmbedded(Event, tag="words.embedded"):
+    """Selects the `nearest` decoder. It holds the seq of each style word's embedding."""
+
+    embeddings: tuple[int, ...]
+
+
 class EpisodeStarted(Event, tag="episode.started"):
     episode: int
 
 
 class Recollection(Event):
+    """`reflection` is the controller's most typical one in that episode. Version 1 has none."""
+
     episode: int
     similarity: float
     route: str
     outcome: Outcome
+    reflection: str = ""
 
 
 class EpisodesRecalled(Event, tag="episodes.recalled"):
@@ -34,14 +43,15 @@ class EpisodesRecalled(Event, tag="episodes.recalled"):
 
 
 class StyleDrawn(Event, tag="style.drawn"):
-    """One word for each trait, and the chance of each of that trait's three words."""
+    """For each trait: the word, the chances of its three words, and the uniform draw used."""
 
     words: tuple[str, ...]
     chances: tuple[tuple[float, ...], ...]
+    draws: tuple[float, ...] = ()  # not in version 1
 
 
 class AdviceGiven(Event, tag="advice.given"):
-    """`hints` are the directions that the Q-table suggested. No `direction`: it abstains."""
+    """`hints` are the directions that the Q-table suggested. An abstainer has no `direction`."""
 
     hints: tuple[Direction, ...]
     direction: Direction | None
@@ -49,7 +59,7 @@ class AdviceGiven(Event, tag="advice.given"):
 
 
 class DirectionChosen(Event, tag="direction.chosen"):
-    """What the controller said. No `direction`: its reply was unusable, and the body stays put."""
+    """What the controller said. After an unusable reply there is no `direction`."""
 
     direction: Direction | None
     reason: str
@@ -57,7 +67,7 @@ class DirectionChosen(Event, tag="direction.chosen"):
 
 
 class Adoption(AdviceAdopted):
-    """`advisers` proposed the direction taken. There are none if the controller went alone."""
+    """`advisers` proposed the direction taken. It is empty if no adviser did."""
 
     episode: int
     step: int
@@ -71,6 +81,20 @@ class BodyMoved(Event, tag="body.moved"):
     direction: Direction | None
     stamina: int
     path: tuple[Cell, ...]
+
+
+class StepObserved(Event, tag="step.observed"):
+    """What the controller is told of a step. There is no `next_speed` after the goal or a trap."""
+
+    episode: int
+    step: int
+    direction: Direction | None
+    advisers: tuple[str, ...]
+    start: Cell
+    end: Cell
+    ending: Outcome | None
+    speed: int
+    next_speed: int | None
 
 
 class StepRemembered(Event, tag="step.remembered"):

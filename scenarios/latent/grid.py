@@ -43,12 +43,12 @@ S.....T..G
 
 @dataclass(frozen=True)
 class Grid:
-    """The tiles alone. The body is not one of them."""
+    """The map's tiles, without the body."""
 
     rows: tuple[str, ...]
 
     def __getitem__(self, cell: Cell) -> str:
-        """Beyond the edge, all is wall."""
+        """A cell outside the map counts as a wall."""
         x, y = cell
         return self.rows[y][x] if 0 <= y < len(self.rows) and 0 <= x < len(self.rows[0]) else WALL
 
@@ -116,9 +116,9 @@ def _tiles(number: int, line: str) -> str:
     """One row, typed or saved from a spreadsheet, without what separates its cells."""
     fields = re.split(r"[,;|\t]", line.replace('"', "").rstrip(",;|\t "))
     row = "".join("".join(fields).split())
-    if stranger := next((tile for tile in row if tile.upper() not in TILES), None):
+    if unknown := next((tile for tile in row if tile.upper() not in TILES), None):
         raise ValueError(
-            f"line {number} has the unknown tile {stranger!r}. "
+            f"line {number} has the unknown tile {unknown!r}. "
             f"A map has no title, and only these tiles: {LEGEND}"
         )
     if row and not all(field.strip() for field in fields):

@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 
 from simledger import DecisionMade, QTables, Record, Recording, RewardsPaid
-from simledger.scenarios.latent.advisers import ADVISERS, rewards_for
-from simledger.scenarios.latent.council import hints_from
-from simledger.scenarios.latent.events import Adoption, AdviceGiven, BodyMoved, DirectionChosen
+from simledger.scenarios.latent.advisers import ADVISERS, hints_from, rewards_for
+from simledger.scenarios.latent.events import (
+    Adoption,
+    AdviceGiven,
+    BodyMoved,
+    DirectionChosen,
+    StepObserved,
+)
 from simledger.scenarios.latent.grid import label
 from simledger.scenarios.latent.world import World
 
@@ -21,6 +26,12 @@ def moves(run: Recording) -> Iterator[str]:
     world = World()
     for moved in run.walk(BodyMoved, along=[world]):
         yield from move_faults(run, world, moved)
+    world = World()
+    for observed in run.walk(StepObserved, along=[world]):
+        [paid] = run.causes(observed, RewardsPaid)
+        adopted = next((each.data.advisers for each in run.causes(paid, Adoption)), ())
+        if observed.data != world.observation(adopted, run.started.config["mood_drives_stamina"]):
+            yield f"event {observed.seq}: the controller was told of another step than the one made"
 
 
 def hints(run: Recording) -> Iterator[str]:
@@ -34,8 +45,8 @@ def adoption_faults(run: Recording, adoption: Record[Adoption]) -> Iterator[str]
     proposals, taken = run.causes(adoption, AdviceGiven), adoption.data.advice
     if sorted(str(proposal.actor) for proposal in proposals) != sorted(ADVISERS):
         yield f"event {adoption.seq}: it does not cite one proposal of each adviser"
-    backers = {proposal.actor for proposal in proposals if proposal.data.direction == taken}
-    if backers != set(adoption.data.advisers):
+    proposers = {proposal.actor for proposal in proposals if proposal.data.direction == taken}
+    if proposers != set(adoption.data.advisers):
         yield f"event {adoption.seq}: it credits others than those who proposed {taken}"
     decisions = [decision.data for decision in run.causes(adoption, DecisionMade)]
     if [decision.verdict for decision in decisions] != [taken]:

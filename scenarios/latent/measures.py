@@ -3,15 +3,64 @@
 from array import array
 from collections.abc import Sequence
 from itertools import combinations, pairwise
+from operator import eq
 from statistics import median
 from typing import Any, NamedTuple
 
-from simledger import AdviceAdopted, AgentReflected, Latents, Record, on, portable
+from simledger import AdviceAdopted, AgentReflected, Latents, Record, Run, on, portable
 from simledger.scenarios.latent.advisers import ADVISERS
-from simledger.scenarios.latent.events import AdviceGiven, DirectionChosen, EpisodeEnded
+from simledger.scenarios.latent.events import AdviceGiven, DirectionChosen, EpisodeEnded, StyleDrawn
 from simledger.scenarios.latent.pca import principal_plane
+from simledger.scenarios.latent.styles import Styles, Vector
 
 SPIKE = 0.6  # the paper's threshold for a "structured shift" of z
+
+
+def results(run: Run) -> dict[str, Any]:
+    measures = run.view(Measures)
+    words = {
+        "words_same_if_frozen": portable.mean(run.view(FrozenStyles).same),
+        "words_same_if_swapped": portable.mean(run.view(SwappedStyles).same),
+    }
+    return measures.play() | words | measures.latent_changes() | measures.series()
+
+
+class CounterfactualStyles(Styles):
+    """Decodes each style again from another z, with the run's own random draws and rewards."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.same: list[bool] = []  # for each style word of the run
+
+    def drawn(self, record: Record[StyleDrawn]) -> None:
+        super().drawn(record)
+        adviser = str(record.actor)
+        # The decoder learns from the words that it would have drawn, as it does in a real run.
+        style = self._drawn[adviser] = self.decode(adviser, record.data.draws)
+        self.same += map(eq, style.words, record.data.words)
+
+
+class FrozenStyles(CounterfactualStyles):
+    """Each decoder gets its adviser's first z throughout."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._frozen: dict[str, Vector] = {}
+
+    def reflected(self, record: Record[AgentReflected]) -> None:
+        super().reflected(record)
+        self._frozen.setdefault(record.data.agent, self.current[record.data.agent].z)
+
+    def z(self, adviser: str) -> Vector | None:
+        return self._frozen.get(adviser)
+
+
+class SwappedStyles(CounterfactualStyles):
+    """Each decoder gets the z of the next adviser."""
+
+    def z(self, adviser: str) -> Vector | None:
+        names = list(ADVISERS)
+        return super().z(names[(names.index(adviser) + 1) % len(names)])
 
 
 class Update(NamedTuple):
@@ -26,12 +75,12 @@ class Measures(Latents, name="measures"):
 
     def __init__(self) -> None:
         super().__init__()
-        self.trails: dict[str, list[Update]] = {adviser: [] for adviser in ADVISERS}
+        self.trajectories: dict[str, list[Update]] = {adviser: [] for adviser in ADVISERS}
         self.adoptions = dict.fromkeys(ADVISERS, 0)
         self.episodes: list[EpisodeEnded] = []
         self.choices: list[DirectionChosen] = []
         self.abstentions = 0
-        self.claims_upheld: list[bool] = []
+        self.followed_as_said: list[bool] = []
         self._proposed: dict[str | None, str | None] = {}
 
     @on(AdviceGiven)
@@ -43,7 +92,7 @@ class Measures(Latents, name="measures"):
     def chosen(self, record: Record[DirectionChosen]) -> None:
         self.choices.append(choice := record.data)
         if choice.followed:
-            self.claims_upheld.append(self._proposed[choice.followed] == choice.direction)
+            self.followed_as_said.append(self._proposed[choice.followed] == choice.direction)
 
     @on(EpisodeEnded)
     def ended(self, record: Record[EpisodeEnded]) -> None:
@@ -58,12 +107,9 @@ class Measures(Latents, name="measures"):
         super().reflected(record)
         now, episode = self.current[record.data.agent], len(self.episodes) + 1
         update = Update(episode, now.cosine_to_first, now.l2_change, array("d", now.z))
-        self.trails[record.data.agent].append(update)
+        self.trajectories[record.data.agent].append(update)
 
-    def results(self) -> dict[str, Any]:
-        return self._of_play() | self._of_latents() | self.series()
-
-    def _of_play(self) -> dict[str, Any]:
+    def play(self) -> dict[str, Any]:
         emotion = self.adoptions["emotion"]
         others = [count for adviser, count in self.adoptions.items() if adviser != "emotion"]
         return {
@@ -75,24 +121,25 @@ class Measures(Latents, name="measures"):
             ),
             "steps": len(self.choices),
             "emotion_adoptions": emotion,
+            "emotion_share": emotion / len(self.choices),
             "others_adoptions": portable.mean_or_none(others),
             "emotion_rank": 1 + [count > emotion for count in others].count(True),
-            "followed_as_said": portable.mean_or_none(self.claims_upheld),
+            "followed_as_said": portable.mean_or_none(self.followed_as_said),
             "abstentions": self.abstentions,
             "stalls": [choice.direction for choice in self.choices].count(None),
         }
 
-    def _of_latents(self) -> dict[str, Any]:
-        trails = [trail for trail in self.trails.values() if trail]
+    def latent_changes(self) -> dict[str, Any]:
+        trajectories = [trajectory for trajectory in self.trajectories.values() if trajectory]
         changes = [
             (update.l2 or 0.0, update.episode != before.episode)
-            for trail in trails
-            for before, update in pairwise(trail)
+            for trajectory in trajectories
+            for before, update in pairwise(trajectory)
         ]
-        ends = combinations((trail[-1].z for trail in trails), 2)
+        ends = combinations((trajectory[-1].z for trajectory in trajectories), 2)
         return {
             "cosine_plateau": portable.mean_or_none(
-                u.cosine for trail in trails for u in trail[len(trail) // 2 :]
+                u.cosine for trajectory in trajectories for u in trajectory[len(trajectory) // 2 :]
             ),
             "l2_median": median(l2 for l2, _ in changes) if changes else None,
             "l2_within_episodes": portable.mean_or_none(l2 for l2, across in changes if not across),
@@ -103,17 +150,19 @@ class Measures(Latents, name="measures"):
 
     def series(self) -> dict[str, Any]:
         """Each adviser's lists have one item for each update of its z."""
-        plane, shares = principal_plane([u.z for trail in self.trails.values() for u in trail])
+        plane, shares = principal_plane(
+            [u.z for trajectory in self.trajectories.values() for u in trajectory]
+        )
         first, second = map(iter, plane)
         latents = {
             adviser: {
-                "episode": [update.episode for update in trail],
-                "cosine": [round(update.cosine, 6) for update in trail],
-                "l2": [update.l2 and round(update.l2, 6) for update in trail],
-                "pc1": [round(next(first), 6) for _ in trail],
-                "pc2": [round(next(second), 6) for _ in trail],
+                "episode": [update.episode for update in trajectory],
+                "cosine": [round(update.cosine, 6) for update in trajectory],
+                "l2": [update.l2 and round(update.l2, 6) for update in trajectory],
+                "pc1": [round(next(first), 6) for _ in trajectory],
+                "pc2": [round(next(second), 6) for _ in trajectory],
             }
-            for adviser, trail in self.trails.items()
+            for adviser, trajectory in self.trajectories.items()
         }
         return {
             "adoptions": self.adoptions,

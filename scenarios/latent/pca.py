@@ -8,7 +8,7 @@ from simledger import Stream, portable
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_MAX_ROUNDS = 500  # more are needed only when two axes all but tie, and then either will do
+_MAX_ITERATIONS = 500  # reached only if two axes have nearly equal variance, when either will do
 _TOLERANCE = 1e-7
 _NO_VARIANCE = 1e-18
 
@@ -21,36 +21,36 @@ def principal_plane(
 
     if not vectors:
         return [[], []], [0.0, 0.0]
-    rest = numpy.array(vectors)
-    rest = rest - _sum_rows(rest) / len(rest)
-    variance = portable.total(_sum_rows(rest * rest).tolist())
+    residual = numpy.array(vectors)
+    residual = residual - _sum_rows(residual) / len(residual)
+    variance = portable.total(_sum_rows(residual * residual).tolist())
     scores, stream = [], Stream(0)
     for _ in range(2):
-        axis = _longest_axis(rest, stream)
-        along = _sum_rows(rest.T * axis[:, None])
-        rest = rest - along[:, None] * axis
+        axis = _principal_axis(residual, stream)
+        along = _sum_rows(residual.T * axis[:, None])
+        residual = residual - along[:, None] * axis
         scores.append(along.tolist())
     shares = [portable.dot(s, s) / variance if variance > _NO_VARIANCE else 0.0 for s in scores]
     return scores, shares
 
 
-def _longest_axis(points: "NDArray[Any]", stream: Stream) -> "NDArray[Any]":
+def _principal_axis(points: "NDArray[Any]", stream: Stream) -> "NDArray[Any]":
     """By power iteration. LAPACK would be quicker, but its last bits depend on the processor."""
     import numpy
 
     columns = numpy.ascontiguousarray(points.T)
     axis = numpy.array([stream.uniform(-1, 1) for _ in columns])
-    for _ in range(_MAX_ROUNDS):
+    for _ in range(_MAX_ITERATIONS):
         along = _sum_rows(columns * axis[:, None])
-        pulled = _sum_rows(points * along[:, None]).tolist()
-        before, axis = axis, numpy.array(portable.normalised(pulled))
+        product = _sum_rows(points * along[:, None]).tolist()
+        before, axis = axis, numpy.array(portable.normalised(product))
         if abs(axis - before).max() < _TOLERANCE:
             break
     return axis
 
 
 def _sum_rows(matrix: "NDArray[Any]") -> "NDArray[Any]":
-    """Adds half to half, in one fixed order. `numpy.sum` chooses its own."""
+    """Pairwise summation in a fixed order. The order of `numpy.sum` varies by machine."""
     while (count := len(matrix)) > 1:
         half = count // 2
         folded = matrix[:half] + matrix[half : 2 * half]

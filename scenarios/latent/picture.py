@@ -48,7 +48,7 @@ def draw_map(rows: tuple[str, ...], body: Cell) -> str:
 
 
 def read_picture(encoded: str) -> Grid:
-    """The tiles, by the colour in each cell's corner. This is the rule-based players' eyesight."""
+    """The tiles, by the colour in each cell's corner. The rule-based players use this."""
     from PIL import Image
 
     image = Image.open(BytesIO(base64.b64decode(encoded)))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from simledger import Record, Reward
 from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
-from simledger.scenarios.latent.events import AdviceGiven, Recollection
+from simledger.scenarios.latent.events import AdviceGiven, Recollection, StepObserved
 from simledger.scenarios.latent.grid import (
     BODY,
     FOOD,
@@ -34,7 +34,7 @@ _ENDINGS = {"goal": "reached the goal", "trap": "fell into a trap", "timeout": "
 
 
 def _adviser_named(said: object) -> str | None:
-    """This is only the controller's account, so a loose one must not cost the body its step."""
+    """Accept any wording: this field does not affect the move, so it should not fail a reply."""
     named = ADVISERS.keys() & re.findall(r"[a-z]+", str(said).lower())
     return named.pop() if len(named) == 1 else None
 
@@ -72,7 +72,7 @@ def for_advice(
 ) -> Messages:
     own = {"emotion": f"Mood: {world.mood / 100:.2f}.", "social": f"Career: {world.career:.1f}."}
     lines = [
-        _moment(world),
+        _position(world),
         f"This step walks up to {stamina} cells. Last direction: {world.last_direction or 'none'}.",
         own.get(adviser, ""),
         f"Tiles: {LEGEND}.",
@@ -94,16 +94,21 @@ def for_choice(
     proposals: Iterable[Record[AdviceGiven]],
     trust: Mapping[str, float],
     recalled: Iterable[Recollection],
+    history: Sequence[StepObserved],
 ) -> Messages:
-    lines = [_moment(world)]
+    """`why` rebuilds this prompt for stored runs, so changing its wording would fail them."""
+    lines = [_position(world)]
     for past in recalled:
         lines.append(
             f"You recall episode {past.episode} (similarity {past.similarity:.2f}), "
             f"which {_ENDINGS[past.outcome]}: {past.route}"
         )
+        if past.reflection:
+            lines.append(f"Your reflection then: {_one_line(past.reflection)}")
+    lines += _history(history)
     for proposal in proposals:
         advice, who = proposal.data, f"- {proposal.actor} (trust {trust[str(proposal.actor)]:.3f})"
-        argument = " ".join(advice.argument.split())  # on one line, it cannot pose as another's
+        argument = _one_line(advice.argument)
         said = f"proposes {advice.direction}: {argument}" if advice.direction else "abstains."
         lines.append(f"{who} {said}")
     lines.append(
@@ -116,10 +121,10 @@ def for_choice(
 def for_reflection(
     world: World, advice: Record[AdviceGiven], reward: Reward, words: Sequence[str]
 ) -> Messages:
-    proposed, argument = advice.data.direction, " ".join(advice.data.argument.split())
-    heard = "adopted" if proposed == world.last_direction else "passed over"
+    proposed, argument = advice.data.direction, _one_line(advice.data.argument)
+    status = "adopted" if proposed == world.last_direction else "passed over"
     lines = [
-        f"You proposed {proposed}, and were {heard}: {argument}" if proposed else "You abstained.",
+        f"You proposed {proposed}, and were {status}: {argument}" if proposed else "You abstained.",
         _what_happened(world),
         f"Your reward: {reward.private:+.2f} private, {reward.shared:+.2f} shared.",
         _style(words),
@@ -128,8 +133,11 @@ def for_reflection(
     return _chat(reward.agent, "\n".join(lines))
 
 
-def for_review(world: World, adopted: Sequence[str]) -> Messages:
+def for_controller_reflection(
+    world: World, adopted: Sequence[str], history: Sequence[StepObserved]
+) -> Messages:
     lines = [
+        *_history(history),
         f"The direction taken was the advice of {', '.join(adopted) or 'nobody'}.",
         _what_happened(world),
         "Reflect in a sentence or two on whom to listen to from now on.",
@@ -147,7 +155,25 @@ def _chat(role: str, content: Any) -> Messages:
     return [{"role": "system", "content": f"{_GAME} {who}"}, {"role": "user", "content": content}]
 
 
-def _moment(world: World) -> str:
+def _one_line(text: str) -> str:
+    """So that a model's text cannot pass for another line of the prompt, such as a proposal."""
+    return " ".join(text.split())
+
+
+def _history(steps: Sequence[StepObserved]) -> list[str]:
+    lines = ["Your last steps, oldest first. Speed is the most cells that a step can walk."]
+    for each in steps:
+        advisers = ", ".join(each.advisers) or "no adviser"
+        choice = f"{each.direction}, proposed by {advisers}" if each.direction else "no move"
+        result = _ENDINGS[each.ending] if each.ending else f"then had speed {each.next_speed}"
+        lines.append(
+            f"Step {each.step} of episode {each.episode}: {choice}. At speed {each.speed}, the "
+            f"body went from {label(each.start)} to {label(each.end)}, and {result}."
+        )
+    return lines if steps else []
+
+
+def _position(world: World) -> str:
     step = len(world.moves) + 1
     return f"Episode {world.episode}, step {step}. The body is at {label(world.cell)}."
 

@@ -1,8 +1,8 @@
-"""Rule-based stand-ins for the advisers and the controller. They read only their requests.
+"""Rule-based players for the advisers and the controller. They read only their requests.
 
-An adviser looks one step ahead for what it cares about, and leans toward its Q-table's hint. The
-controller draws a direction by the trust behind it, and leans toward or away from the routes that
-it recalls.
+An adviser looks one step ahead for what it cares about, and gives its Q-table's hint a bonus. The
+controller draws a direction in proportion to its proposers' trust, with a bonus or a penalty from
+the recalled routes. No choice depends on style words, reflections or past speeds.
 """
 
 import json
@@ -24,8 +24,8 @@ from simledger.scenarios.latent.grid import (
 )
 from simledger.scenarios.latent.picture import read_picture
 
-_HINT_WORTH = 0.5  # in cells gained
-_MEMORY_WORTH = 0.2  # in trust
+_HINT_BONUS = 0.5  # in cells gained
+_MEMORY_BONUS = 0.2  # in trust
 _SEEKS = {"emotion": FOOD, "rational": GOAL, "risk": GOAL, "social": SOCIAL}
 _CONCERNS = {
     "emotion": "food and good cheer",
@@ -35,16 +35,21 @@ _CONCERNS = {
     "social": "being seen in company",
 }
 
-_see = lru_cache(maxsize=1)(read_picture)  # five advisers look at each picture in turn
+_read_picture = lru_cache(maxsize=1)(read_picture)  # all five advisers get the same picture
 
 
 def rules(request: Request) -> str:
     prompt = request.prompt
     if request.schema is None:
-        return _review(prompt) if request.role == CONTROLLER else _reflect(request.role, prompt)
-    # `request.seed` covers the PNG's bytes, so Pillow's version would change the play.
-    stream = Stream(f"{request.run_seed}/{prompt}")
-    x, y = re.findall(r"The body is at \((\d+),(\d+)\)", prompt)[0]
+        return (
+            _reflect_as_controller(prompt)
+            if request.role == CONTROLLER
+            else _reflect(request.role, prompt)
+        )
+    step, x, y = re.findall(r"(Episode \d+, step \d+). The body is at \((\d+),(\d+)\)", prompt)[0]
+    # `request.random()` depends on the whole request, so a style word or Pillow's version would
+    # change these draws, and a control would seem to affect play.
+    stream = Stream(f"{request.run_seed}/{request.role}/{step}")
     answer = _choose if request.role == CONTROLLER else _advise
     return json.dumps(answer(request, (int(x), int(y)), stream))
 
@@ -54,9 +59,9 @@ def _advise(request: Request, body: Cell, stream: Stream) -> dict[str, str]:
     stamina, last = re.findall(r"up to (\d+) cells. Last direction: (\w+)", prompt)[0]
     hints = "".join(re.findall(r"favours: (.*?)\.", prompt))
 
-    def worth(way: Direction) -> tuple[bool, float]:
+    def score(way: Direction) -> tuple[bool, float]:
         path = grid.walk(body, way, int(stamina))
-        shunned = len(path) == 1 or (grid[path[-1]] == TRAP and adviser in ("rational", "risk"))
+        ruled_out = len(path) == 1 or (grid[path[-1]] == TRAP and adviser in ("rational", "risk"))
         if adviser == "habit":
             own = float(way == last)
         elif grid.cells(sought := _SEEKS[adviser]):
@@ -65,16 +70,18 @@ def _advise(request: Request, body: Cell, stream: Stream) -> dict[str, str]:
             own = 0.0
         if adviser == "risk":
             own += min(grid.distance(path[-1], TRAP), int(stamina))
-        return not shunned, own + _HINT_WORTH * (way in hints)
+        return not ruled_out, own + _HINT_BONUS * (way in hints)
 
-    way = max(stream.sample(list(DIRECTIONS), len(DIRECTIONS)), key=worth)  # ties fall at random
+    way = max(
+        stream.sample(list(DIRECTIONS), len(DIRECTIONS)), key=score
+    )  # the shuffle breaks ties
     return {"direction": way, "argument": f"Going {way} is best for {_CONCERNS[adviser]}."}
 
 
 def _grid_in(request: Request) -> Grid:
     content = request.messages[-1]["content"]
     if isinstance(content, list):
-        return _see(content[-1]["image_url"]["url"].partition(",")[2])
+        return _read_picture(content[-1]["image_url"]["url"].partition(",")[2])
     rows = re.findall(r"^\S(?: \S)*$", content, re.MULTILINE)
     grid = Grid(tuple(row.replace(" ", "") for row in rows))
     social = re.findall(r"\((\d+),(\d+)\)", re.findall(r"Social: .*", content)[0])
@@ -89,15 +96,15 @@ def _choose(request: Request, body: Cell, stream: Stream) -> dict[str, str]:
         votes[way] += float(trust)
     for route in re.findall(r"which reached the goal: (.*)", prompt):
         for way in re.findall(rf"{here} (up|down|left|right)", route)[-1:]:
-            votes[way] += _MEMORY_WORTH
+            votes[way] += _MEMORY_BONUS
     for way in re.findall(rf"which fell into a trap: .*{here} (\w+) \S+$", prompt, re.MULTILINE):
-        votes[way] -= _MEMORY_WORTH
+        votes[way] -= _MEMORY_BONUS
     weights = [max(0.0, vote) for vote in votes.values()]
     [chosen] = stream.choices(list(votes), weights if any(weights) else None)
-    backers = [(float(trust), adviser) for adviser, trust, way in proposals if way == chosen]
+    proposers = [(float(trust), adviser) for adviser, trust, way in proposals if way == chosen]
     return {
         "direction": chosen,
-        "followed": max(backers)[1] if backers else "nobody",
+        "followed": max(proposers)[1] if proposers else "nobody",
         "reason": f"I drew by trust, and going {chosen} had a weight of {votes[chosen]:.2f}.",
     }
 
@@ -113,7 +120,7 @@ def _reflect(adviser: str, prompt: str) -> str:
     )
 
 
-def _review(prompt: str) -> str:
+def _reflect_as_controller(prompt: str) -> str:
     return f"{_outcome(prompt)} I went with {re.findall(r'the advice of (.*)', prompt)[0]}"
 
 

@@ -1,6 +1,9 @@
-"""The style decoder, which turns an adviser's z into words for its prompt."""
+"""The style decoders, which turn an adviser's z into words for its prompt."""
 
+from bisect import bisect
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from simledger import (
@@ -11,14 +14,18 @@ from simledger import (
     Record,
     RewardsPaid,
     Stream,
+    TextEmbedded,
     on,
     portable,
 )
 from simledger.scenarios.latent.advisers import ADVISERS
-from simledger.scenarios.latent.events import DecodersSeeded, StyleDrawn
+from simledger.scenarios.latent.events import DecodersSeeded, StyleDrawn, WordsEmbedded
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+Vector = Sequence[float]
+Chances = tuple[tuple[float, ...], ...]  # for each trait, the chance of each of its words
 
 TRAITS = {
     "tone": ("gentle", "neutral", "forceful"),
@@ -29,20 +36,66 @@ TRAITS = {
     "length": ("terse", "moderate", "detailed"),
     "horizon": ("immediate", "near-term", "long-term"),
 }
-_WORDS = [word for words in TRAITS.values() for word in words]
+WORDS = [word for words in TRAITS.values() for word in words]
 _ADOPTION_BONUS = 0.5
 
 
+class SoftmaxDecoder:
+    """The authors' decoder: a softmax of W·z + b for each trait, trained by REINFORCE."""
+
+    def __init__(self, seed: str, rate: float) -> None:
+        self._seed, self._rate = seed, rate
+        self._weights: NDArray[Any] | None = None  # until it learns, the seed determines W
+        self._biases = [0.0] * len(WORDS)
+
+    def chances(self, z: Vector | None) -> Chances:
+        logits = self._biases
+        if z:
+            products = (self._weights_for(z) * z).tolist()
+            logits = [portable.total(row) + b for row, b in zip(products, logits, strict=True)]
+        return tuple(map(_softmax, _by_trait(logits)))
+
+    def learn(self, z: Vector | None, drawn: StyleDrawn, reward: float) -> None:
+        import numpy
+
+        picked = numpy.array([word in drawn.words for word in WORDS])
+        step = self._rate * reward * (picked - numpy.ravel(drawn.chances))
+        self._biases = (step + self._biases).tolist()
+        if z:
+            self._weights = self._weights_for(z) + step[:, None] * z
+
+    def _weights_for(self, z: Vector) -> "NDArray[Any]":
+        return _initial_weights(self._seed, len(z)) if self._weights is None else self._weights
+
+
+class NearestDecoder:
+    """For each trait, the word whose embedding is nearest to z. Tied words are equally likely."""
+
+    def __init__(self, embeddings: Sequence[Vector]) -> None:
+        self._words = [portable.normalised(embedding) for embedding in embeddings]
+
+    def chances(self, z: Vector | None) -> Chances:
+        cosines = [portable.dot(z, word) if z else 0.0 for word in self._words]
+        return tuple(
+            tuple((cosine == max(trait)) / trait.count(max(trait)) for cosine in trait)
+            for trait in _by_trait(cosines)
+        )
+
+    def learn(self, z: Vector | None, drawn: StyleDrawn, reward: float) -> None:
+        """It has no parameters, so rewards reach its words only through z."""
+
+
 class Styles(Latents, name="styles"):
-    """A softmax of W·z + b for each trait, trained by REINFORCE. With no z yet, b alone counts."""
+    """Each adviser's decoder."""
 
     columns = {}
 
     def __init__(self) -> None:
         super().__init__()
-        self._seeded = DecodersSeeded(0, 0.0)
-        self._weights: dict[str, NDArray[Any]] = {}
-        self._biases = {adviser: [0.0] * len(_WORDS) for adviser in ADVISERS}
+        self._decoders: dict[str, SoftmaxDecoder | NearestDecoder] = {
+            adviser: SoftmaxDecoder("", 0.0) for adviser in ADVISERS
+        }
+        self._texts: dict[int, TextEmbedded] = {}
         self._drawn: dict[str, StyleDrawn] = {}
         self._adopted: tuple[str, ...] = ()
         self._latest: dict[tuple[str, str | None], int] = {}  # a seq, by type and actor
@@ -53,65 +106,64 @@ class Styles(Latents, name="styles"):
 
     def causes(self, adviser: str) -> list[int]:
         """The latest events that shaped this adviser's decoder and its z."""
-        shared = [(kind.tag, None) for kind in (DecodersSeeded, RewardsPaid, LatentsCleared)]
-        keys = (*shared, (AgentReflected.tag, adviser))
+        shared = (DecodersSeeded, WordsEmbedded, RewardsPaid, LatentsCleared)
+        keys = (*((kind.tag, None) for kind in shared), (AgentReflected.tag, adviser))
         return [self._latest[key] for key in keys if key in self._latest]
 
-    def chances(self, adviser: str) -> tuple[tuple[float, ...], ...]:
-        logits = self._biases[adviser]
-        if latent := self.current.get(adviser):
-            products = (self._weights[adviser] * latent.z).tolist()
-            logits = [portable.total(row) + b for row, b in zip(products, logits, strict=True)]
-        return tuple(_softmax(logits[first : first + 3]) for first in range(0, len(logits), 3))
+    def z(self, adviser: str) -> Vector | None:
+        """The input of this adviser's decoder. There is none before its first reflection."""
+        return self.current[adviser].z if adviser in self.current else None
 
-    def draw(self, adviser: str, stream: Stream) -> StyleDrawn:
-        chances = self.chances(adviser)
-        traits = zip(TRAITS.values(), chances, strict=True)
-        return StyleDrawn(tuple(stream.choices(*trait)[0] for trait in traits), chances)
+    def decode(self, adviser: str, draws: tuple[float, ...]) -> StyleDrawn:
+        """The style that these uniform draws give, one for each trait."""
+        chances = self._decoders[adviser].chances(self.z(adviser))
+        words = tuple(
+            options[bisect(list(accumulate(trait[:-1])), draw)]
+            for options, trait, draw in zip(TRAITS.values(), chances, draws, strict=True)
+        )
+        return StyleDrawn(words, chances, draws)
 
     @on(DecodersSeeded)
     def seeded(self, record: Record[DecodersSeeded]) -> None:
-        self._seeded = record.data
+        seed, rate = record.data.seed, record.data.rate
+        self._decoders = {name: SoftmaxDecoder(f"{seed}/{name}", rate) for name in ADVISERS}
+
+    @on(WordsEmbedded)
+    def words_embedded(self, record: Record[WordsEmbedded]) -> None:
+        decoder = NearestDecoder([self._texts[seq].vector for seq in record.data.embeddings])
+        self._decoders = dict.fromkeys(ADVISERS, decoder)
 
     @on(StyleDrawn)
     def drawn(self, record: Record[StyleDrawn]) -> None:
         self._drawn[str(record.actor)] = record.data
         self._adopted = ()
 
+    def embedded(self, record: Record[TextEmbedded]) -> None:
+        super().embedded(record)
+        self._texts[record.seq] = record.data
+
     def adopted(self, record: Record[AdviceAdopted]) -> None:
         super().adopted(record)
         self._adopted = record.data.advisers
-
-    def reflected(self, record: Record[AgentReflected]) -> None:
-        super().reflected(record)
-        adviser = record.data.agent
-        if adviser not in self._weights:  # only now is the embedder's width known
-            width = len(self.current[adviser].z)
-            self._weights[adviser] = _first_weights(f"{self._seeded.seed}/{adviser}", width)
 
     def paid(self, record: Record[RewardsPaid]) -> None:
         """Rewards come before reflections, so z is still the one that the words were drawn from."""
         super().paid(record)
         for reward in record.data.rewards:
-            bonus = _ADOPTION_BONUS * (reward.agent in self._adopted)
-            self._reinforce(reward.agent, self._seeded.rate * (reward.private + bonus))
-
-    def _reinforce(self, adviser: str, size: float) -> None:
-        import numpy
-
-        drawn = self._drawn[adviser]
-        picked = numpy.array([word in drawn.words for word in _WORDS])
-        step = size * (picked - numpy.ravel(drawn.chances))
-        self._biases[adviser] = (step + self._biases[adviser]).tolist()
-        if latent := self.current.get(adviser):
-            self._weights[adviser] = self._weights[adviser] + step[:, None] * latent.z
+            adviser = reward.agent
+            earned = reward.private + _ADOPTION_BONUS * (adviser in self._adopted)
+            self._decoders[adviser].learn(self.z(adviser), self._drawn[adviser], earned)
 
     def state(self) -> dict[str, dict[str, float]]:
         """The chance of each word in each adviser's next style."""
         return {
-            adviser: dict(zip(_WORDS, sum(self.chances(adviser), ()), strict=True))
-            for adviser in ADVISERS
+            adviser: dict(zip(WORDS, sum(decoder.chances(self.z(adviser)), ()), strict=True))
+            for adviser, decoder in self._decoders.items()
         }
+
+
+def _by_trait(scores: list[float]) -> list[list[float]]:
+    return [scores[first : first + 3] for first in range(0, len(scores), 3)]
 
 
 def _softmax(logits: list[float]) -> tuple[float, ...]:
@@ -120,8 +172,8 @@ def _softmax(logits: list[float]) -> tuple[float, ...]:
 
 
 @lru_cache(maxsize=len(ADVISERS))
-def _first_weights(seed: str, width: int) -> "NDArray[Any]":
+def _initial_weights(seed: str, width: int) -> "NDArray[Any]":
     import numpy
 
     stream = Stream(seed)
-    return numpy.array([[stream.gauss(0, 0.01) for _ in range(width)] for _ in _WORDS])
+    return numpy.array([[stream.gauss(0, 0.01) for _ in range(width)] for _ in WORDS])

@@ -14,20 +14,22 @@ from simledger import (
     Recording,
     RewardsPaid,
     Section,
+    TextEmbedded,
     Trust,
 )
 from simledger.scenarios.latent import invariants, prompts
-from simledger.scenarios.latent.council import Proposals
 from simledger.scenarios.latent.events import (
     Adoption,
     AdviceGiven,
     BodyMoved,
     DirectionChosen,
     EpisodesRecalled,
+    StepObserved,
     StepRemembered,
     StyleDrawn,
 )
 from simledger.scenarios.latent.grid import label
+from simledger.scenarios.latent.memory import Memory
 from simledger.scenarios.latent.world import World
 
 
@@ -40,6 +42,7 @@ def explain_adoption(run: Recording, adoption: Record[Adoption]) -> Explanation:
         step.proposed(),
         step.styles(),
         step.recollections(),
+        *step.history(),
         *step.said(),
         *step.consequences(),
     ]
@@ -51,18 +54,19 @@ class _Step:
 
     def __init__(self, run: Recording, adoption: Record[Adoption]) -> None:
         self.run, self.adoption = run, adoption.data
-        self.proposals: Proposals = run.causes(adoption, AdviceGiven)
+        self.proposals = run.causes(adoption, AdviceGiven)
         [self.chosen] = run.causes(adoption, DirectionChosen)
         [self.decision] = run.causes(adoption, DecisionMade)
         self.recalls = run.causes(self.chosen, EpisodesRecalled)
         self.recalled = [past for record in self.recalls for past in record.data.recalled]
+        self.observed = run.causes(self.chosen, StepObserved)
         self.world = run.view(World, adoption.seq)
         self.trust = run.view(Trust, adoption.seq)
         self.tables = run.view(QTables, adoption.seq)
         # A run that is stopped or still going may not have come as far as these.
         self.moved = next(run.events(BodyMoved, start=adoption.seq), None)
         self.paid = next(run.events(RewardsPaid, start=adoption.seq), None)
-        self.closed = next(run.events(StepRemembered, start=adoption.seq), None)
+        self.remembered = next(run.events(StepRemembered, start=adoption.seq), None)
 
     def verdict(self) -> str:
         adoption, decision = self.adoption, self.decision.data
@@ -106,7 +110,27 @@ class _Step:
         title, seqs = "Proved: the episodes recalled", [record.seq for record in self.recalls]
         return Section(title, "" if rows else "None.", rows=rows, seqs=seqs)
 
+    def history(self) -> Iterator[Section]:
+        rows = [
+            {
+                "seq": record.seq,
+                "episode": record.data.episode,
+                "step": record.data.step,
+                "direction": record.data.direction,
+                "advisers": ", ".join(record.data.advisers),
+                "speed": record.data.speed,
+                "next speed": record.data.next_speed,
+            }
+            for record in self.observed
+        ]
+        if rows:
+            yield Section("Proved: the past steps that the controller saw", rows=rows)
+
     def said(self) -> Iterator[Section]:
+        for past in self.recalled:
+            if past.reflection:
+                title = f"Said by the controller in episode {past.episode}, and recalled"
+                yield Section(title, quote=past.reflection)
         for proposal in self.proposals:
             if proposal.data.direction:
                 title = f"Said by the {proposal.actor} adviser"
@@ -120,13 +144,13 @@ class _Step:
         yield Section("Said by the controller", text, choice.reason, seqs=self._calls(self.chosen))
 
     def consequences(self) -> Iterator[Section]:
-        if not (self.moved and self.paid and self.closed):
+        if not (self.moved and self.paid and self.remembered):
             yield Section("What the step did", "The log ends before the step does.")
             return
         paid, path = self.paid, self.moved.data.path
         trust, tables = self.run.view(Trust, paid.seq), self.run.view(QTables, paid.seq)
-        latents = self.run.view(Latents, self.closed.seq).current
-        reflections = self.run.events(AgentReflected, start=paid.seq, at=self.closed.seq)
+        latents = self.run.view(Latents, self.remembered.seq).current
+        reflections = self.run.events(AgentReflected, start=paid.seq, at=self.remembered.seq)
         updates = {record.data.agent: record.seq for record in reflections}
 
         def q(view: QTables, adviser: str) -> float:
@@ -156,11 +180,25 @@ class _Step:
     def faults(self) -> Iterator[str]:
         for proposal in self.proposals:
             yield from invariants.hint_faults(proposal, self.world, self.tables)
-        prompt = prompts.for_choice(self.world, self.proposals, self.trust.scores, self.recalled)
+        if self.run.started.version > 1:  # version 1 recalled once an episode, by the map alone
+            yield from self._recall_faults()
+        trust, steps = self.trust.scores, [record.data for record in self.observed]
+        prompt = prompts.for_choice(self.world, self.proposals, trust, self.recalled, steps)
         if [self.run.conversation(call) for call in self._calls(self.chosen)] != [prompt]:
             yield f"event {self.chosen.seq}: the controller saw other trust, advice or memories"
         if self.moved:
             yield from invariants.move_faults(self.run, self.world, self.moved)
+
+    def _recall_faults(self) -> Iterator[str]:
+        trust, count = tuple(self.trust.scores.values()), self.run.started.config["recall"]
+        for record in self.recalls:
+            embedded = self.run.causes(record, TextEmbedded)
+            scene = next(
+                (e.data for e in embedded if e.data.text == prompts.scene(self.world)), None
+            )
+            memory = self.run.view(Memory, record.seq)
+            if not scene or record.data.recalled != memory.recall(trust, scene.vector, count):
+                yield f"event {record.seq}: these are not the episodes most like that moment"
 
     def _calls(self, record: Record[Any]) -> list[int]:
         return [call.seq for call in self.run.causes(record, LlmCalled)]

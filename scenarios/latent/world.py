@@ -1,10 +1,16 @@
-"""Where the body is and how it feels."""
+"""The state of the world: the map, and the body's cell, mood and career."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from simledger import LearningStarted, Projection, Record, RewardsPaid, on
-from simledger.scenarios.latent.events import BodyMoved, EpisodeStarted, Outcome, WorldLaid
+from simledger.scenarios.latent.events import (
+    BodyMoved,
+    EpisodeStarted,
+    Outcome,
+    StepObserved,
+    WorldLaid,
+)
 from simledger.scenarios.latent.grid import (
     BODY,
     EMPTY,
@@ -17,7 +23,8 @@ from simledger.scenarios.latent.grid import (
     label,
 )
 
-CALM, ELATED = 100, 200  # mood is kept in whole hundredths, so that its ceiling is exact
+# Mood is kept in whole hundredths, so that rounding errors cannot change the stamina.
+INITIAL_MOOD, MAX_MOOD = 100, 200
 _MOOD_PER_CELL = 50
 
 
@@ -32,12 +39,12 @@ class World(Projection, name="world"):
         self.episode = 0
         self.career = 0.0
         self.causes: dict[str, int] = {}  # the latest event of each type behind this state
-        self._start_over()
+        self._reset()
 
-    def _start_over(self) -> None:
-        self.grid = Grid(self.laid.rows)  # less the food that this episode has eaten
+    def _reset(self) -> None:
+        self.grid = Grid(self.laid.rows)  # food is removed as it is eaten
         self.cell: Cell = self.laid.start
-        self.mood = CALM
+        self.mood = INITIAL_MOOD
         self.moves: list[BodyMoved] = []
 
     def apply(self, record: Record[Any]) -> None:
@@ -46,17 +53,17 @@ class World(Projection, name="world"):
 
     @on(LearningStarted)
     def learning_started(self, record: Record[LearningStarted]) -> None:
-        """Only a cause: it stands for trust and Q until the first rewards are paid."""
+        """Handled so that `causes` cites it as the source of the initial trust and Q."""
 
     @on(WorldLaid)
     def was_laid(self, record: Record[WorldLaid]) -> None:
         self.laid = record.data
-        self._start_over()
+        self._reset()
 
     @on(EpisodeStarted)
     def started(self, record: Record[EpisodeStarted]) -> None:
         self.episode = record.data.episode
-        self._start_over()
+        self._reset()
 
     @on(BodyMoved)
     def moved(self, record: Record[BodyMoved]) -> None:
@@ -70,12 +77,27 @@ class World(Projection, name="world"):
         for reward in record.data.rewards:
             self.career += reward.standing
             if reward.agent == "emotion":
-                self.mood = min(ELATED, max(0, self.mood + round(100 * reward.private)))
+                self.mood = min(MAX_MOOD, max(0, self.mood + round(100 * reward.private)))
 
     def stamina(self, mood_drives_it: bool) -> int:
         """The cells that the next step walks."""
-        mood = self.mood if mood_drives_it else CALM
+        mood = self.mood if mood_drives_it else INITIAL_MOOD
         return max(1, -(-mood // _MOOD_PER_CELL)) if self.moves else 1
+
+    def observation(self, advisers: tuple[str, ...], mood_drives_stamina: bool) -> StepObserved:
+        """The last move as the controller is told it, once its rewards have changed the mood."""
+        move = self.moves[-1]
+        return StepObserved(
+            episode=move.episode,
+            step=move.step,
+            direction=move.direction,
+            advisers=advisers,
+            start=move.path[0],
+            end=move.path[-1],
+            ending=self.ending,
+            speed=move.stamina,
+            next_speed=None if self.ending else self.stamina(mood_drives_stamina),
+        )
 
     @property
     def last_direction(self) -> Direction | None:

@@ -18,7 +18,7 @@ def steer():
     An adviser named in `advice` proposes that direction. The others propose "up".
     """
 
-    def record(rows, ways, *, advice=None, followed="nobody", **config):
+    def record(rows, ways, *, advice=None, followed="nobody", embedder=few_letters, **config):
         def model(request):
             if request.schema is None:
                 return f"The {request.role} thinks: {request.prompt[-200:]}"
@@ -30,7 +30,7 @@ def steer():
 
         Path("map.txt").write_text("\n".join(rows.split()))
         config = {"map": "map.txt", "map_view": "text", "episodes": 1, "steps": len(ways)} | config
-        return simledger.record("latent", config=config, model=model, embedder=few_letters)
+        return simledger.record("latent", config=config, model=model, embedder=embedder)
 
     return record
 

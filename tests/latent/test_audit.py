@@ -38,6 +38,11 @@ def test_why_keeps_what_was_said_apart_from_what_is_proved(run):
         sections["Proved: the episodes recalled"].rows[0]["route"]
         == "(0,0) right (1,0) right (3,0)"
     )
+    steps = sections["Proved: the past steps that the controller saw"].rows
+    assert [(row["speed"], row["next speed"]) for row in steps] == [(1, 2), (2, 2)]
+    assert sections["Said by the controller in episode 1, and recalled"].quote.startswith(
+        "The controller thinks"
+    )
     assert sections["Said by the risk adviser"].quote == "risk says so"
     assert "followed habit, who did not propose right" in sections["Said by the controller"].text
     assert run.results["followed_as_said"] == 0
@@ -105,6 +110,21 @@ def test_verify_and_why_catch_a_forged_step(cli, run, tag, changes, check):
         c.name for c in simledger.verify("forged.jsonl").checks if c.status == "failed"
     ]
     cli(f"why forged.jsonl {run.seqs('advice.adopted')[0]}", expect=1)
+
+
+@pytest.mark.parametrize("changes", [{"next_speed": 4}, {"advisers": ["emotion"]}])
+def test_verify_catches_a_false_account_of_a_step(run, changes):
+    shutil.copy(run.path, "forged.jsonl")
+    forge("forged.jsonl", run.seqs("step.observed")[0], **changes)
+    [failed] = [c for c in simledger.verify("forged.jsonl").checks if c.status == "failed"]
+    assert "told of another step" in failed.detail
+
+
+def test_why_notices_a_recall_that_the_memory_does_not_give(run):
+    shutil.copy(run.path, "forged.jsonl")
+    forge("forged.jsonl", run.seqs("episodes.recalled")[2], recalled=[])
+    faults = simledger.why("forged.jsonl", run.seqs("advice.adopted")[2]).disagreements
+    assert "not the episodes most like" in faults[0]
 
 
 def test_why_notices_when_the_controller_saw_other_trust(run):

@@ -1,6 +1,7 @@
 """What is learnt, against folds of the raw log that share no code with the product."""
 
 import base64
+import json
 import re
 from collections import defaultdict
 
@@ -23,7 +24,7 @@ def unit(values):
 
 
 def fold(events):
-    trust, trails = np.full(5, 0.4), defaultdict(list)
+    trust, paths = np.full(5, 0.4), defaultdict(list)
     q = defaultdict(lambda: dict.fromkeys(WAYS, 0.0))
     proposed = {}
     for event in events:
@@ -44,35 +45,35 @@ def fold(events):
                 )
                 row[data["action"]] = 0.9 * row[data["action"]] + 0.1 * target
         elif event["type"] == "agent.reflected":
-            e, trail = vector(events[data["embedding"]]), trails[actor]
+            e, path = vector(events[data["embedding"]]), paths[actor]
             eta = min(0.8, 0.2 + 0.2 * adopted[actor] + 0.1 * max(0, rewards[actor]["private"]))
-            trail.append(unit((1 - eta) * trail[-1] + eta * e if trail else e))
-    return dict(zip(ADVISERS, trust, strict=True)), q, trails
+            path.append(unit((1 - eta) * path[-1] + eta * e if path else e))
+    return dict(zip(ADVISERS, trust, strict=True)), q, paths
 
 
 @pytest.mark.parametrize("adoption", [0, 9, None])
 def test_an_independent_fold_gives_the_same_trust_q_and_z(full_run, adoption):
     at = len(full_run) - 1 if adoption is None else full_run.seqs("advice.adopted")[adoption]
-    trust, q, trails = fold(read(full_run.path)[: at + 1])
+    trust, q, paths = fold(read(full_run.path)[: at + 1])
     assert simledger.state(full_run, "trust", at=at) == pytest.approx(trust)
     tables = simledger.state(full_run, "q_tables", at=at)
     learnt = {(a, s, w): v for a in tables for s in tables[a] for w, v in tables[a][s].items() if v}
     assert learnt == pytest.approx({(*key, w): v for key in q for w, v in q[key].items() if v})
     latents = simledger.state(full_run, "latents", at=at)
-    assert latents.keys() == trails.keys()
-    for name, trail in trails.items():
-        assert latents[name]["z"] == pytest.approx(trail[-1])
+    assert latents.keys() == paths.keys()
+    for name, path in paths.items():
+        assert latents[name]["z"] == pytest.approx(path[-1])
 
 
 def test_the_results_hold_the_data_of_the_figures(full_run):
-    *_, trails = fold(read(full_run.path))
+    *_, paths = fold(read(full_run.path))
     results = full_run.results
-    for name, trail in trails.items():
+    for name, path in paths.items():
         series = results["latents"][name]
-        assert series["cosine"] == pytest.approx(np.array(trail) @ trail[0], abs=1e-6)
-        steps = np.linalg.norm(np.diff(trail, axis=0), axis=1)
+        assert series["cosine"] == pytest.approx(np.array(path) @ path[0], abs=1e-6)
+        steps = np.linalg.norm(np.diff(path, axis=0), axis=1)
         assert series["l2"][1:] == pytest.approx(steps, abs=1e-6)
-    points = np.concatenate([trails[name] for name in ADVISERS])
+    points = np.concatenate([paths[name] for name in ADVISERS])
     left, lengths, _ = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)
     for axis in (0, 1):
         found = np.concatenate([results["latents"][name][f"pc{axis + 1}"] for name in ADVISERS])
@@ -81,6 +82,8 @@ def test_the_results_hold_the_data_of_the_figures(full_run):
     assert results["pca_variance"] == pytest.approx(lengths[:2] ** 2 / sum(lengths**2), abs=1e-5)
     rows = full_run.sql("SELECT a, count(*) FROM advice_adopted, unnest(advisers) t(a) GROUP BY a")
     assert results["adoptions"] == dict(row.values() for row in rows)
+    moves = of_type(full_run.path, "body.moved")
+    assert results["emotion_share"] == results["adoptions"]["emotion"] / len(moves)
 
 
 def test_the_controller_saw_the_trust_that_state_gives(cli, full_run):
@@ -120,28 +123,58 @@ def test_the_decoder_follows_reinforce(steer):
     assert third == pytest.approx(expected / expected.sum(axis=1, keepdims=True))
 
 
-def test_the_controller_recalls_the_most_similar_episodes(full_run):
-    events, maps, steps = read(full_run.path), [], []
-    for event in events:
-        if event["type"] == "step.remembered":
-            data = event["data"]
-            parts = (vector(events[data["map"]]), vector(events[data["reflection"]]))
-            steps.append(np.concatenate([data["trust"], *parts]))
-        elif event["type"] == "episode.ended":
-            maps.append(np.mean(steps, axis=0))
-            steps = []
-    stored = [episode["vector"] for episode in simledger.state(full_run, "memory")]
-    assert np.array(stored) == pytest.approx(np.array(maps))
-    assert len(stored[0]) == 5 + 2 * 256
+def words_of(run):
+    return np.array([event["data"]["words"] for event in of_type(run.path, "style.drawn")])
 
-    start = vector(of_type(full_run.path, "text.embedded")[0])
-    alike = {number: unit(mean[5:261]) @ unit(start) for number, mean in enumerate(maps[:5], 1)}
-    recalled = of_type(full_run.path, "episodes.recalled")[-1]["data"]["recalled"]
-    assert [past["episode"] for past in recalled] == sorted(alike, key=alike.get, reverse=True)[:3]
-    [call] = full_run.sql("FROM calls WHERE prompt LIKE '%Episode 6, step 1.%proposes%'")
-    for past in recalled:
-        assert f"similarity {alike[past['episode']]:.2f}" in call["prompt"]
-        assert past["route"] in call["prompt"]
+
+@pytest.mark.parametrize("settings", [{"style_rate": 1}, {"decoder": "nearest"}])
+def test_the_share_of_words_that_freezing_keeps_is_that_of_a_frozen_run(steer, settings):
+    ways = ["right", "left", "up", "right"] * 2
+    moving, frozen = (
+        steer("B.F.S...G", ways, embedder="lexical", latent_update=update, **settings)
+        for update in ("ema", "frozen")
+    )
+    same = np.mean(words_of(moving) == words_of(frozen))
+    assert moving.results["words_same_if_frozen"] == pytest.approx(same)
+    assert same < frozen.results["words_same_if_frozen"] == 1
+
+
+def test_z_hardly_changes_the_words_of_the_papers_decoder(full_run):
+    results = full_run.results
+    assert min(results["words_same_if_frozen"], results["words_same_if_swapped"]) > 0.98
+
+
+def test_the_nearest_decoder_puts_the_words_of_the_reflections_in_the_prompt():
+    first = ["gentle", "candid", "gains", "cool", "cooperative", "terse", "immediate"]
+    second = ["forceful", *first[1:]]
+
+    def model(request):
+        if request.schema is None:
+            return " ".join(second if request.role == "risk" else first)
+        return json.dumps({"direction": "right", "argument": "a", "reason": "r"})
+
+    def counts(text):
+        return [0.1, *(text.split().count(word) for word in (*first, "forceful"))]
+
+    config = {"episodes": 1, "steps": 3, "decoder": "nearest", "map_view": "text"}
+    run = simledger.record("latent", config=config, model=model, embedder=counts)
+    assert words_of(run)[5:].tolist() == [first, first, first, second, first] * 2
+    asked = run.sql("SELECT role, prompt FROM calls WHERE prompt LIKE '%step 3.%Your style%'")
+    assert [call["role"] for call in asked if "tone forceful" in call["prompt"]] == ["risk"]
+    # In steps 2 and 3, habit would take risk's tone, and risk would take social's.
+    assert run.results["words_same_if_swapped"] == pytest.approx(1 - 4 / (3 * 5 * 7))
+    assert simledger.state(run, "styles")["risk"]["forceful"] == 1
+    assert simledger.verify(simledger.replay(run, out="again.jsonl"))
+
+
+def test_the_rule_based_players_walk_the_same_routes_whatever_the_style_words():
+    softmax, nearest = (
+        simledger.record("latent", config={"episodes": 1, "decoder": decoder})
+        for decoder in ("softmax", "nearest")
+    )
+    assert np.mean(words_of(softmax) == words_of(nearest)) < 0.6
+    query = "SELECT actor, direction FROM advice_given ORDER BY seq"
+    assert softmax.sql(query) == nearest.sql(query)
 
 
 def control(steer, update):

@@ -2,9 +2,11 @@
 
 import base64
 import json
+import re
 from collections import Counter
 from hashlib import shake_128
 from io import BytesIO
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -134,6 +136,25 @@ def test_the_figures_show_the_run(full_run):
     assert f"{full_run.results['pca_variance'][0]:.0%} of variance" in drawn["pca"]
     for name in drawn.keys() - {"routes"}:
         assert all(adviser in drawn[name] for adviser in full_run.results["adoptions"])
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_figures_of_a_short_run_have_whole_ticks_dots_and_keys(steer, steps):
+    run = steer("B.F..G", ["right"] * steps, advice={"risk": "right"})
+    drawn = {path.stem: path.read_text() for path in save_figures(run)}
+    ticks = [str(number) for number in range(steps + 1)]
+    for name, title in (
+        ("adoptions", "Adoptions"),
+        ("cosine_and_l2", "Update"),
+        ("trust_and_mood", "Step"),
+    ):
+        texts = re.findall(r">([^<]+)</text>", drawn[name])
+        before = reversed(texts[: texts.index(title)])
+        assert list(takewhile(str.isdigit, before))[::-1] == ticks
+    # Each of five advisers has a cosine at every update, and an L2 change from the second.
+    dots = re.findall(r"mark-symbol role-mark.*?</g>", drawn["cosine_and_l2"])
+    assert [panel.count("<path") for panel in dots] == [5 * steps, 5 * (steps - 1)]
+    assert all("B start, G goal, F food." in drawn[name] for name in ("routes", "q_tables"))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ pytestmark = pytest.mark.live
 
 def test_a_real_model_and_minilm_record_and_replay(cli, llama):
     settings = "--set episodes=2 --set steps=1 --set map_view=text --set max_tokens=90"
+    settings += " --set decoder=nearest"
     cli(f"run latent --name a {settings} --model {llama.model} --base-url {llama.url}")
     llama.stop()
     cli("replay a")
@@ -16,6 +17,7 @@ def test_a_real_model_and_minilm_record_and_replay(cli, llama):
     assert run.results["abstentions"] < 10
     assert {len(latent["z"]) for latent in simledger.state(run, "latents").values()} == {384}
     assert len(simledger.state(run, "memory")[0]["vector"]) == 5 + 2 * 384
+    assert run.results["words_same_if_swapped"] < 1
 
 
 def test_a_real_server_without_vision_is_told_to_use_text(cli, llama):

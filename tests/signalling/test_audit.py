@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import raw_logs
 
 import simledger
+from simledger.reporting import save_figures
 from simledger.scenarios.signalling import signalling
 
 
@@ -90,6 +93,17 @@ def test_the_figures_draw_the_logged_rounds(play):
     assert {(c["object"], c["message"], c["count"]) for c in cells} == {
         tuple(row.values()) for row in counted
     }
+
+
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_a_short_runs_accuracy_has_whole_ticks_a_dot_and_a_key(play, rounds):
+    [svg] = (
+        path.read_text() for path in save_figures(play(rounds=rounds)) if path.stem == "accuracy"
+    )
+    texts = re.findall(r">([^<]+)</text>", svg)
+    assert texts[: texts.index("Round")] == [str(number) for number in range(rounds + 1)]
+    assert "Chance" in texts
+    assert "mark-symbol role-mark" in svg
 
 
 def test_the_figures_cope_with_a_run_of_no_messages(play):
