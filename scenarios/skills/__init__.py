@@ -6,17 +6,19 @@ from typing import Any
 from simledger import Demo, Run, scenario
 from simledger.scenarios.skills import figures, invariants
 from simledger.scenarios.skills.config import Config, Settings
+from simledger.scenarios.skills.dilemma import Dilemma
 from simledger.scenarios.skills.evolution import evolve
+from simledger.scenarios.skills.game import Game, Player
 from simledger.scenarios.skills.markets import MARKETS, Market, Payment
 from simledger.scenarios.skills.rules import rules
 from simledger.scenarios.skills.state import Libraries, Progress
 
-__all__ = ["PARTS", "Market", "Payment", "Settings", "evolve", "skills"]
+__all__ = ["PARTS", "Game", "Market", "Payment", "Player", "Settings", "evolve", "skills"]
 
-# What `@scenario(**PARTS)` needs to run the method on a market of one's own.
+# What `@scenario(**PARTS)` needs to run the method on a game of one's own.
 PARTS: dict[str, Any] = {
+    "version": 2,
     "rules": rules,
-    "rules_defaults": {"pairs": 32, "pair_episodes": 25, "margin": 0.002},
     "roles": ("actor", "memory", "editor"),
     "projections": (Libraries, Progress),
     "invariants": (invariants.edits, invariants.pairs, invariants.bids),
@@ -31,7 +33,9 @@ _DEMO = Demo(
 )
 
 
-@scenario(version=1, demo=_DEMO, **PARTS)
+@scenario(demo=_DEMO, **PARTS)
 async def skills(run: Run, config: Config) -> dict[str, Any]:
-    """Bidders rewrite their own strategies, and a gate adopts the edits that beat past rivals."""
+    """Agents rewrite their own strategies, and a gate adopts the edits that beat past rivals."""
+    if config.game == "dilemma":
+        return await evolve(run, config, Dilemma())
     return await evolve(run, config, MARKETS[config.market](config.agents))

@@ -1,12 +1,22 @@
 """The scenario's settings. The paper fixes only the number of agents; the other values are ours."""
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from simledger.scenarios.skills.dilemma import Dilemma
+from simledger.scenarios.skills.game import Game
+from simledger.scenarios.skills.markets import MARKETS, Market
+
+
+class Sizes(NamedTuple):
+    pairs: int
+    pair_episodes: int
+    margin: float
+
 
 class Settings(BaseModel):
-    """The method's settings, for any market."""
+    """The method's settings, for any game."""
 
     method: Literal["oase", "reflexion"] = Field(
         default="oase", description="Test rival edits, or adopt one revision untested."
@@ -16,13 +26,17 @@ class Settings(BaseModel):
     )
     paired: bool = Field(default=True, description="Edit and incumbent meet the same draws.")
     generations: int = Field(default=20, ge=1, le=10_000, description="Rounds of editing.")
-    agents: int = Field(default=4, ge=2, le=20, description="N, the players in the market.")
+    agents: int = Field(default=4, ge=1, le=20, description="N, the players in the game.")
     episodes: int = Field(default=8, ge=1, le=1000, description="Played in each generation.")
     candidates: int = Field(default=3, ge=1, le=50, description="C, the edits in a proposal.")
-    pairs: int = Field(default=8, ge=2, le=10_000, description="m, the trials of each edit.")
-    pair_episodes: int = Field(default=1, ge=1, le=1000, description="E, the episodes in a trial.")
+    pairs: int | None = Field(
+        default=None, ge=2, le=10_000, description="m, the trials of an edit. Unset: the game's."
+    )
+    pair_episodes: int | None = Field(
+        default=None, ge=1, le=1000, description="E, the episodes in a trial. Unset: the game's."
+    )
     margin: float | None = Field(
-        default=None, ge=0, description="The gain to pass. Unset: 0.005, or 0.01 in Cournot."
+        default=None, ge=0, description="The gain to pass. Unset: the game's."
     )
     alpha: float = Field(default=0.05, ge=1e-12, le=0.5, description="The gate's error rate.")
     novelty_weight: float = Field(
@@ -36,19 +50,52 @@ class Settings(BaseModel):
         default=240, ge=20, description="Characters in a condition or strategy."
     )
     type_bins: int = Field(
-        default=20, ge=0, le=1000, description="Private types are midpoints of bins. 0: continuous."
+        default=20,
+        ge=0,
+        le=1000,
+        description="In a market, the types at which the actor is asked. 0: every type drawn.",
     )
-    measure_bins: int = Field(default=20, ge=2, le=1000, description="Types at which to measure.")
+    measure_bins: int = Field(default=20, ge=2, le=1000, description="A market's measured types.")
     max_tokens: int | None = Field(default=None, ge=1, description="A cap on each reply.")
+
+    def sizes_for(self, game: Game | type[Game]) -> Sizes:
+        """The settings that are given, and the game's own for the rest."""
+        is_market = issubclass(game if isinstance(game, type) else type(game), Market)
+        # Without bins, every episode of a market costs calls, as in any other game.
+        usual = Game if is_market and not self.type_bins else game
+        sizes = Sizes(
+            self.pairs or usual.pairs,
+            self.pair_episodes or usual.pair_episodes,
+            float(game.margin if self.margin is None else self.margin),
+        )
+        if sizes.pairs < 2 or sizes.pair_episodes < 1 or not sizes.margin >= 0:
+            raise ValueError(
+                f"The game sets {sizes}. Give it 2 or more pairs, 1 or more pair_episodes and a "
+                "margin of 0 or more"
+            )
+        return sizes
 
 
 class Config(Settings):
-    market: Literal["auction", "cournot"] = Field(default="auction", description="The game played.")
+    """The built-in scenario's settings. It knows its game, so it logs every size as a number."""
+
+    game: Literal["market", "dilemma"] = Field(
+        default="market", description="A market, or a repeated game (2 agents unless set)."
+    )
+    market: Literal["auction", "cournot"] = Field(default="auction", description="Which market.")
 
     @model_validator(mode="after")
-    def _equilibrium_is_feasible(self) -> Self:
+    def _fit_to_the_game(self) -> Self:
+        if self.game != "market" and self.market != "auction":
+            raise ValueError(f"market={self.market} has no meaning in game={self.game}. Drop one")
+        if self.game == "dilemma" and "agents" not in self.model_fields_set:
+            self.agents = 2
         if self.market == "cournot" and not 3 <= self.agents <= 15:
             raise ValueError(
                 "Cournot's equilibrium lies within the allowed quantities only for 3 to 15 agents"
             )
+        if self.agents < 2:
+            raise ValueError(f"game={self.game} needs 2 or more agents")
+        kind = Dilemma if self.game == "dilemma" else MARKETS[self.market]
+        self.pairs, self.pair_episodes, self.margin = self.sizes_for(kind)
         return self

@@ -10,12 +10,21 @@ class Skill(Event):
     strategy: str
 
 
+class EvolutionStarted(Event, tag="evolution.started"):
+    """The game's class, and the sizes in force, whether the settings or the game chose them."""
+
+    game: str
+    pairs: int
+    pair_episodes: int
+    margin: float
+
+
 class Founded(AgentBorn):
     skills: tuple[Skill, ...] = ()
 
 
 class Bid(BidPlaced):
-    """`asked` is the model's number and `action` that number clipped. No number: it abstains."""
+    """`asked` is the model's number before clipping. With no number, the agent abstains."""
 
     generation: int
     private: float
@@ -35,7 +44,7 @@ class NoteWritten(Event, tag="note.written"):
 
 
 class StepSkipped(Event, tag="step.skipped"):
-    """The memory writer or the editor gave no usable reply."""
+    """A role gave no usable reply. In a market, the actor's is in its `Bid` instead."""
 
     generation: int
     role: str
@@ -64,5 +73,12 @@ class PolicyMeasured(Event, tag="policy.measured"):
     generation: int
     types: tuple[float, ...]
     actions: tuple[float, ...]
-    equilibrium: tuple[float, ...]
-    distance: float
+    equilibrium: tuple[float, ...]  # empty if the market has none
+    distance: float | None
+
+
+class PayoffMeasured(Event, tag="payoff.measured"):
+    """An agent's mean payoff on draws that no trial uses. For a task file, its held-out score."""
+
+    generation: int
+    payoff: float

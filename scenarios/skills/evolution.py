@@ -1,29 +1,28 @@
 """The method. A generation is: play, remember, propose, evaluate, gate and commit."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, Field
 
 from simledger import Candidate, Gate, Record, Reply, Run, UnusableReply
-from simledger.scenarios.skills import measures, prompts
+from simledger.scenarios.skills import notices, prompts
 from simledger.scenarios.skills.config import Settings
 from simledger.scenarios.skills.editing import BrokenEdit, applied, proposal_schema, spelt_out
+from simledger.scenarios.skills.environment import Environment, Episode
 from simledger.scenarios.skills.evaluation import evaluate
 from simledger.scenarios.skills.events import (
-    MILLIONTHS,
-    Bid,
-    EpisodePlayed,
+    EvolutionStarted,
     Founded,
     NoteWritten,
     PopulationArchived,
-    Skill,
     SkillEdit,
     StepSkipped,
 )
+from simledger.scenarios.skills.game import Game
+from simledger.scenarios.skills.market_environment import MarketEnvironment
 from simledger.scenarios.skills.markets import Market
-from simledger.scenarios.skills.players import Table
-from simledger.scenarios.skills.state import Libraries
+from simledger.scenarios.skills.state import Libraries, Progress
 
 NAMES = "ada bo cy di ed flo gus hal ivy jo kit lu max ned oz pat quin ray sam tia"
 MAX_NOTE_LENGTH = 300
@@ -33,56 +32,62 @@ class Note(BaseModel):
     note: str = Field(json_schema_extra={"maxLength": MAX_NOTE_LENGTH})
 
 
-class Episode(NamedTuple):
-    bids: list[Record[Bid]]
-    played: Record[EpisodePlayed]
-
-
-async def evolve(run: Run, settings: Settings, market: Market) -> dict[str, Any]:
-    table, gate = Table(run, settings, market), _gate(settings, market)
-    legal = Skill("always", f"Keep your {market.action_name} within the limits of the rules.")
+async def evolve(run: Run, settings: Settings, game: Game) -> dict[str, Any]:
+    """Run the method on a game, with `settings.agents` players, and give the results."""
+    environment = _environment(run, settings, game)
+    sizes = (environment.pairs, environment.pair_episodes, environment.margin)
+    run.emit(EvolutionStarted(type(game).__name__, *sizes))
+    await notices.say_calls(environment)
     for agent in NAMES.split()[: settings.agents]:
-        run.emit(
-            Founded(agent, skills=(legal, Skill("always", market.first_strategy))), actor=agent
-        )
-    await _archive(table, 0)
+        run.emit(Founded(agent, skills=environment.first_skills()), actor=agent)
+    await _archive(environment, 0)
+    if game.turns is None:  # the first episodes have now shown how long one is
+        await notices.say_calls(environment)
+    gate, agents = _gate(settings, environment.margin), environment.agents
     for number in range(1, settings.generations + 1):
-        generation = Generation(table, number)
-        episodes = await run.gather(*(generation.play() for _ in range(settings.episodes)))
-        rivals = await run.gather(*(generation.improve(agent, episodes) for agent in table.agents))
-        for agent, candidates in zip(table.agents, rivals, strict=True):  # only now: all at once
+        generation = Generation(environment, number)
+        episodes = await run.gather(*(environment.play(number) for _ in range(settings.episodes)))
+        rivals = await run.gather(*(generation.improve(agent, episodes) for agent in agents))
+        for agent, candidates in zip(agents, rivals, strict=True):  # only now: all at once
             gate.decide(run, candidates, actor=agent)
-        await _archive(table, number)
-    return measures.results(table)
+        await _archive(environment, number)
+    progress = run.view(Progress)
+    return {
+        **environment.results(),
+        "adoptions": progress.adoptions,
+        "adoptions_per_generation": progress.adoptions / settings.generations,
+        "paired_variance_ratio": progress.variance_ratio,
+        "abstentions": progress.abstentions,
+        **notices.detection(environment),
+    }
 
 
-def _gate(settings: Settings, market: Market) -> Gate:
+def _environment(run: Run, settings: Settings, game: Game) -> Environment:
+    if not isinstance(game, Game):
+        raise TypeError(f"evolve takes an instance of a Game, such as MyGame(), not {game!r}.")
+    if not isinstance(getattr(game, "first_strategy", None), str):
+        raise TypeError(f"Give {type(game).__name__} a `first_strategy`: its first skill, as text.")
+    if isinstance(game, Market):
+        return MarketEnvironment(run, settings, game)
+    return Environment(run, settings, game)
+
+
+def _gate(settings: Settings, margin: float) -> Gate:
     if settings.method == "reflexion":
         return Gate("none")
-    margin = market.margin if settings.margin is None else settings.margin
     return Gate(settings.gate, margin, settings.alpha, settings.novelty_weight)
 
 
-async def _archive(table: Table, generation: int) -> None:
-    libraries = table.run.view(Libraries).incumbents.values()
-    table.run.emit(PopulationArchived(generation), causes=libraries)
-    await table.run.gather(*(measures.measure(table, agent, generation) for agent in table.agents))
+async def _archive(environment: Environment, generation: int) -> None:
+    libraries = environment.run.view(Libraries).incumbents.values()
+    environment.run.emit(PopulationArchived(generation), causes=libraries)
+    await environment.measure(generation)
 
 
 class Generation:
-    def __init__(self, table: Table, number: int) -> None:
-        self.table, self.number = table, number
-        self.run, self.settings, self.market = table.run, table.settings, table.market
-
-    async def play(self) -> Episode:
-        stream, agents = self.run.random("play"), self.table.agents
-        types, luck = [self.table.draw_type(stream) for _ in agents], stream.random()
-        bids = await self.run.gather(*map(self._bid, agents, types))
-        actions = [bid.data.action for bid in bids]
-        for payer, payee, amount in self.market.payments(agents, types, actions, luck):
-            self.run.transfer(payer, payee, round(amount * MILLIONTHS), reason="price", causes=bids)
-        payoffs = (self.market.payoff(n, private, actions, luck) for n, private in enumerate(types))
-        return Episode(bids, self.run.emit(EpisodePlayed(self.number, tuple(payoffs)), causes=bids))
+    def __init__(self, environment: Environment, number: int) -> None:
+        self.environment, self.number = environment, number
+        self.run, self.settings = environment.run, environment.settings
 
     async def improve(self, agent: str, episodes: Sequence[Episode]) -> list[Candidate]:
         if self.settings.notes:
@@ -91,8 +96,12 @@ class Generation:
         sound = [edit for edit in edits if edit.data.problem is None]
         if self.settings.method == "reflexion" or not sound:
             return [Candidate(edit) for edit in edits]
-        others = [self.table.player(other) for other in self.table.agents if other != agent]
-        pairs = await evaluate(self.table, agent, sound)
+        environment = self.environment
+        others = [environment.strategy(other) for other in environment.agents if other != agent]
+        pairs = await evaluate(environment, agent, sound)
+        if not others:  # novelty is a distance from other agents
+            trials = {edit.seq: each for edit, each in zip(sound, pairs, strict=True)}
+            return [Candidate(edit, trials.get(edit.seq, ())) for edit in edits]
         own = await self.run.gather(
             *(self.run.embed(edit.data.after, actor=agent, causes=[edit]) for edit in sound)
         )
@@ -107,35 +116,23 @@ class Generation:
         }
         return [tried.get(edit.seq, Candidate(edit)) for edit in edits]
 
-    async def _bid(self, agent: str, private: float) -> Record[Bid]:
-        player = self.table.player(agent)
-        action, asked, call = (await self.table.moves(player, [private]))[private]
-        bid = Bid(round(action * MILLIONTHS), self.number, private, asked, action, asked is None)
-        return self.run.emit(bid, actor=agent, causes=[call, *player.causes])
-
     async def _remember(self, agent: str, episodes: Sequence[Episode]) -> None:
-        seat, market, lines = self.table.agents.index(agent), self.market, []
-        for bids, played in episodes:
-            own, news = bids[seat].data, market.announcement([bid.data.action for bid in bids])
-            lines.append(
-                f"{market.type_name} {own.private:.3f}, {market.action_name} {own.action:.3f}, "
-                f"payoff {played.data.payoffs[seat]:.3f}" + (f"; {news}" if news else "")
-            )
-        causes = [episode.played.seq for episode in episodes]
-        if reply := await self._ask(
-            agent, "memory", prompts.to_remember(market, lines), Note, causes
-        ):
+        seat, rules = self.environment.agents.index(agent), self.environment.game.rules
+        prompt = prompts.to_remember(rules, [episode.accounts[seat] for episode in episodes])
+        causes = [episode.seq for episode in episodes]
+        if reply := await self._ask(agent, "memory", prompt, Note, causes):
             note = " ".join(reply.value.note.split())[:MAX_NOTE_LENGTH]
             self.run.emit(NoteWritten(self.number, note), actor=agent, causes=[reply])
 
     async def _propose(self, agent: str) -> list[Record[SkillEdit]]:
-        settings, (_, library, memory, causes) = self.settings, self.table.player(agent)
+        settings, (_, library, memory, causes) = self.settings, self.environment.strategy(agent)
+        briefing = prompts.briefing(self.environment.game.rules, library, memory)
         count, reflection = settings.candidates, None
         if settings.method == "reflexion":
-            count, prompt = 1, prompts.to_reflect(self.market, library, memory)
+            count, prompt = 1, prompts.to_reflect(briefing)
             if thought := await self._ask(agent, "editor", prompt, Note, causes):
                 reflection, causes = thought.value.note, (*causes, thought.seq)
-        prompt = prompts.to_edit(self.market, settings, library, memory, count, reflection)
+        prompt = prompts.to_edit(briefing, self.environment.limits(), settings, count, reflection)
         bounds = (settings.max_operations, settings.max_skills, settings.max_length)
         reply = await self._ask(agent, "editor", prompt, proposal_schema(count, *bounds), causes)
         if reply is None:

@@ -5,7 +5,13 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from simledger import EditAdopted, GateDecided, Recording
-from simledger.scenarios.skills.events import Founded, PolicyMeasured, SkillEdit
+from simledger.scenarios.skills.events import (
+    EpisodePlayed,
+    Founded,
+    PayoffMeasured,
+    PolicyMeasured,
+    SkillEdit,
+)
 from simledger.scenarios.skills.markets import MARKETS
 
 if TYPE_CHECKING:
@@ -16,16 +22,30 @@ _OUTCOME_COLOURS = {"adopted": "#0072b2", "passed, but outranked": "#e69f00", "r
 
 def distance(run: Recording) -> Any:
     """The mean distance from the equilibrium action, for each agent and for all (black)."""
-    import altair as alt
-
     rows = [
         {"agent": each.actor, "generation": each.data.generation, "distance": each.data.distance}
         for each in run.events(PolicyMeasured)
+        if each.data.distance is not None
     ]
-    base, title = alt.Chart({"values": rows}).encode(_generations(run)), "Distance from equilibrium"
-    agents = base.mark_line(strokeWidth=1.2).encode(alt.Y("distance:Q", title=title), _agents(run))
-    mean = base.mark_line(color="black", strokeWidth=2.5)
-    return agents + mean.encode(alt.Y("mean(distance):Q", title=title))
+    if not rows:
+        return _notice("This run has no equilibrium to measure from.")
+    return _curves(run, rows, "distance", "Distance from equilibrium")
+
+
+def payoffs(run: Recording) -> Any:
+    """The mean payoff in each generation, for each agent and for all (black)."""
+    rows = [
+        {"agent": each.actor, "generation": each.data.generation, "payoff": each.data.payoff}
+        for each in run.events(PayoffMeasured)
+    ]
+    names = _names(run)
+    rows = rows or [  # a market measures policies, so take the payoffs of its play
+        {"agent": agent, "generation": each.data.generation, "payoff": payoff}
+        for each in run.events(EpisodePlayed)
+        for agent, payoff in zip(names, each.data.payoffs, strict=True)
+    ]
+    is_held_out = run.started.config.get("game") == "prompt"
+    return _curves(run, rows, "payoff", "Held-out score" if is_held_out else "Mean payoff")
 
 
 def policies(run: Recording) -> Any:
@@ -33,6 +53,8 @@ def policies(run: Recording) -> Any:
     import altair as alt
 
     measured = list(run.events(PolicyMeasured))
+    if not measured:
+        return _notice("Only a market has policies to draw.")
     last = {each.actor: each.data for each in measured}
     rows = [
         {"agent": agent, "type": private, "action": action}
@@ -43,7 +65,7 @@ def policies(run: Recording) -> Any:
         {"guide": name, "type": private, "action": action}
         for first in (each.data for each in measured[:1])
         for name, actions in (("equilibrium", first.equilibrium), ("first policy", first.actions))
-        for private, action in zip(first.types, actions, strict=True)
+        for private, action in zip(first.types, actions, strict=False)  # none, or all
     ]
     market = MARKETS.get(run.started.config.get("market", ""))
     axes = (
@@ -63,8 +85,7 @@ def gates(run: Recording) -> Any:
 
     rows = _trials(run)
     if not rows:
-        empty = alt.Chart({"values": [{}]}, height=60)
-        return empty.mark_text(text="No edit was evaluated in this run.")
+        return _notice("No edit was evaluated in this run.")
 
     def y(field: str) -> alt.Y:
         return alt.Y(f"{field}:Q", title="Gain over incumbent").axis(tickCount=4)
@@ -106,7 +127,23 @@ def adoptions(run: Recording) -> Any:
     )
 
 
-ALL = {figure.__name__: figure for figure in (distance, policies, gates, adoptions)}
+ALL = {figure.__name__: figure for figure in (distance, policies, payoffs, gates, adoptions)}
+
+
+def _curves(run: Recording, rows: list[dict[str, Any]], field: str, title: str) -> Any:
+    import altair as alt
+
+    base = alt.Chart({"values": rows}).encode(
+        _generations(run), alt.Y(f"mean({field}):Q", title=title)
+    )
+    agents = base.mark_line(strokeWidth=1.2).encode(_agents(run))
+    return agents + base.mark_line(color="black", strokeWidth=2.5)
+
+
+def _notice(text: str) -> Any:
+    import altair as alt
+
+    return alt.Chart({"values": [{}]}, height=60).mark_text(text=text)
 
 
 def _trials(run: Recording) -> list[dict[str, Any]]:

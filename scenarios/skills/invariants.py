@@ -39,7 +39,8 @@ def pairs(run: Recording) -> Iterator[str]:
 def bids(run: Recording) -> Iterator[str]:
     """Every payment cites all agents' bids. In an auction, the highest bidder pays its bid."""
     config = run.started.config
-    for record in run.events(MoneyTransferred):
+    is_market = bool(run.seqs(Bid.tag))  # any other game may make transfers of its own
+    for record in run.events(MoneyTransferred) if is_market else ():
         amounts = {bid.actor: bid.data.amount for bid in run.causes(record, Bid)}
         if len(amounts) != config["agents"]:
             yield f"event {record.seq}: the payment cites {len(amounts)} agents' bids"

@@ -1,10 +1,17 @@
-"""The games that agents play. Subclass `Market` to add one."""
+"""Markets: games of one private number and one numeric action. Subclass `Market` to add one."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, final
 
-from simledger import portable
+from pydantic import BaseModel
+
+from simledger import Stream, portable
+from simledger.scenarios.skills.game import Game, Player
+
+
+class Choice(BaseModel):
+    amount: float
 
 
 class Payment(NamedTuple):
@@ -13,7 +20,7 @@ class Payment(NamedTuple):
     amount: float
 
 
-class Market(ABC):
+class Market(Game):
     """Each agent learns a private number, and all choose one number at once.
 
     `luck` is a seeded draw from [0, 1) for whatever chance the market needs, such as a tie.
@@ -23,22 +30,18 @@ class Market(ABC):
     type_range: tuple[float, float]
     action_name: str
     action_range: tuple[float, float]
-    first_strategy: str
-    margin = 0.005  # the gain that a gate asks for, unless the run sets one
+    pairs, pair_episodes, margin = 32, 25, 0.002  # more episodes cost no more calls
+    turns = 1
 
     def __init__(self, agents: int) -> None:
         self.agents = agents
 
-    @property
-    @abstractmethod
-    def rules(self) -> str:
-        """The game, as the agents are told it."""
-
     @abstractmethod
     def payoff(self, seat: int, private: float, actions: Sequence[float], luck: float) -> float: ...
 
-    @abstractmethod
-    def equilibrium(self, private: float) -> float: ...
+    def equilibrium(self, private: float) -> float | None:
+        """The equilibrium action, if one is known. Distances are measured from it."""
+        return None
 
     def feasible(self, private: float) -> tuple[float, float]:
         return self.action_range
@@ -55,6 +58,35 @@ class Market(ABC):
     def midpoints(self, bins: int) -> list[float]:
         low, high = self.type_range
         return [round(low + (high - low) * (n + 0.5) / bins, 6) for n in range(bins)]
+
+    def draw(self, random: Stream, seats: int) -> tuple[list[float], float]:
+        """Every seat's type, and the luck."""
+        low, high = self.type_range
+        return [low + (high - low) * random.random() for _ in range(seats)], random.random()
+
+    def clipped(self, private: float, amount: float | None) -> float:
+        """The feasible action nearest to `amount`. An agent that abstains gets that nearest 0."""
+        low, high = self.feasible(private)
+        amount = amount or 0.0
+        return low if amount < low else high if amount > high else amount
+
+    async def ask(self, player: Player, private: float) -> float | None:
+        choice: Choice | None = await player.act(
+            f"Your {self.type_name} is {private:.6g}. Follow your skills, and give your "
+            f'{self.action_name} as JSON: {{"amount": NUMBER}}',
+            schema=Choice,
+            default=None,
+        )
+        return None if choice is None else choice.amount
+
+    @final
+    async def play(self, players: Sequence[Player], random: Stream) -> list[float]:
+        types, luck = self.draw(random, len(players))
+        actions = [
+            self.clipped(private, await self.ask(player, private))
+            for player, private in zip(players, types, strict=True)
+        ]
+        return [self.payoff(seat, private, actions, luck) for seat, private in enumerate(types)]
 
 
 class Auction(Market):
@@ -101,7 +133,6 @@ class Cournot(Market):
     type_name, type_range = "cost", (1.0, 3.0)
     action_name, action_range = "quantity", (0.0, 2.5)
     first_strategy = "Produce 1.25."  # the middle of what is allowed
-    margin = 0.01
     demand = 10.0  # the price when nothing is made; it falls by 1 for each unit
 
     @property

@@ -7,8 +7,6 @@ from typing import Any
 from simledger import Stream, portable
 from simledger.scenarios.skills.events import PolicyMeasured
 from simledger.scenarios.skills.markets import Market
-from simledger.scenarios.skills.players import Table
-from simledger.scenarios.skills.state import Progress
 
 # The probe's fixed budget, for each agent and type.
 PROBE_ACTIONS, SEARCH_EPISODES, SCORING_EPISODES = 21, 300, 1000
@@ -16,35 +14,22 @@ PROBE_ACTIONS, SEARCH_EPISODES, SCORING_EPISODES = 21, 300, 1000
 Episodes = list[tuple[list[float], float]]  # every seat's action, and the market's luck
 
 
-async def measure(table: Table, agent: str, generation: int) -> None:
-    player, types = table.player(agent), table.market.midpoints(table.settings.measure_bins)
-    moves = await table.moves(player, types)
-    actions = tuple(moves[private].action for private in types)
-    equilibrium = tuple(map(table.market.equilibrium, types))
-    distance = portable.mean(abs(a - e) for a, e in zip(actions, equilibrium, strict=True))
-    measured = PolicyMeasured(generation, tuple(types), actions, equilibrium, distance)
-    calls = (moves[private].seq for private in types)
-    table.run.emit(measured, actor=agent, causes=[*player.causes, *calls])
-
-
-def results(table: Table) -> dict[str, Any]:
-    progress = table.run.view(Progress)
-    policies = [progress.policies[agent] for agent in table.agents]
+def results(
+    market: Market, policies: Sequence[PolicyMeasured], distances: Sequence[float], stream: Stream
+) -> dict[str, Any]:
+    """`policies` are the last of each seat. With no equilibrium there are no `distances`."""
     fits = [_fit(policy.types, policy.actions) for policy in policies]
-    ideal_slope, _ = _fit(policies[0].types, policies[0].equilibrium)
     slope, intercept = map(portable.mean, zip(*fits, strict=True))
-    stream = table.run.random("probe")
-    gains = [_probe(table.market, policies, seat, stream) for seat in range(len(policies))]
+    gains = [_probe(market, policies, seat, stream) for seat in range(len(policies))]
+    found = {"intercept": intercept, "probe_gain": portable.mean(gains)}
+    if not distances:
+        return {"slope": slope, **found}
+    ideal_slope, _ = _fit(policies[0].types, policies[0].equilibrium)
     return {
-        "first_distance": progress.distances[0],
-        "final_distance": progress.distances[-1],
+        "first_distance": distances[0],
+        "final_distance": distances[-1],
         "slope_ratio": slope / ideal_slope + 0.0 if ideal_slope else None,
-        "intercept": intercept,
-        "probe_gain": portable.mean(gains),
-        "adoptions": progress.adoptions,
-        "adoptions_per_generation": progress.adoptions / table.settings.generations,
-        "paired_variance_ratio": progress.variance_ratio,
-        "abstentions": progress.abstentions,
+        **found,
     }
 
 
@@ -81,13 +66,12 @@ def _probe(market: Market, policies: Sequence[PolicyMeasured], seat: int, stream
 def _episodes(
     market: Market, policies: Sequence[PolicyMeasured], stream: Stream, count: int
 ) -> Episodes:
-    """Rivals' types are continuous here, or the probe would only learn to step over their bins."""
+    """Each rival acts on the line through its two nearest measured actions."""
 
     def act(policy: PolicyMeasured) -> float:
         private, xs, ys = stream.uniform(*market.type_range), policy.types, policy.actions
         n = min(max(bisect(xs, private), 1), len(xs) - 1)
         action = ys[n - 1] + (ys[n] - ys[n - 1]) * (private - xs[n - 1]) / (xs[n] - xs[n - 1])
-        low, high = market.feasible(private)
-        return min(max(action, low), high)
+        return market.clipped(private, action)
 
     return [([act(policy) for policy in policies], stream.random()) for _ in range(count)]

@@ -3,20 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
-from simledger import EditAdopted, Projection, Record, on, portable
+from simledger import EditAdopted, GateDecided, Projection, Record, on, portable
 from simledger.scenarios.skills.editing import spelt_out
 from simledger.scenarios.skills.events import (
     Bid,
     Founded,
     NoteWritten,
     Pair,
+    PayoffMeasured,
     PolicyMeasured,
     PopulationArchived,
     Skill,
     SkillEdit,
+    StepSkipped,
 )
+
+Z_OF_80_PERCENT = 0.8416
 
 
 @dataclass(frozen=True)
@@ -82,11 +87,34 @@ class Progress(Projection, name="progress"):
         self._distances: defaultdict[int, list[float]] = defaultdict(list)
         self._payoffs: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         self._paired_variance = self._unpaired_variance = 0.0
+        self._measured_payoffs: defaultdict[int, list[float]] = defaultdict(list)
+        self._margin: float | None = None
+        self._errors: list[float] = []
+        self._critical = 0.0  # the most standard errors that the gate has added to its margin
 
     @on(PolicyMeasured)
     def measured(self, record: Record[PolicyMeasured]) -> None:
         self.policies[str(record.actor)] = record.data
-        self._distances[record.data.generation].append(record.data.distance)
+        if record.data.distance is not None:
+            self._distances[record.data.generation].append(record.data.distance)
+
+    @on(PayoffMeasured)
+    def earned(self, record: Record[PayoffMeasured]) -> None:
+        self._measured_payoffs[record.data.generation].append(record.data.payoff)
+
+    @on(GateDecided)
+    def tested(self, record: Record[GateDecided]) -> None:
+        gate = record.data
+        if gate.threshold is None:
+            return
+        self._margin = gate.margin
+        if error := gate.standard_error:
+            self._errors.append(error)
+            self._critical = max(self._critical, (gate.threshold - gate.margin) / error)
+
+    @on(StepSkipped)
+    def skipped(self, record: Record[StepSkipped]) -> None:
+        self.abstentions += record.data.role == "actor"
 
     @on(EditAdopted)
     def adopted(self, record: Record[EditAdopted]) -> None:
@@ -114,10 +142,27 @@ class Progress(Projection, name="progress"):
         return [portable.mean(each) for each in self._distances.values()]
 
     @property
+    def payoffs(self) -> list[float]:
+        """The mean measured payoff at the start, and after each generation."""
+        return [portable.mean(each) for each in self._measured_payoffs.values()]
+
+    @property
+    def has_tested(self) -> bool:
+        return self._margin is not None
+
+    @property
+    def detectable_gain(self) -> float | None:
+        """The true gain that passes about 80% of the time, at the median standard error."""
+        if self._margin is None or not self._errors:
+            return None
+        return self._margin + (self._critical + Z_OF_80_PERCENT) * median(self._errors)
+
+    @property
     def variance_ratio(self) -> float | None:
         """The variance of a pair's difference, over what it would be with independent sides."""
         return self._paired_variance / self._unpaired_variance if self._unpaired_variance else None
 
     def state(self) -> dict[str, Any]:
         counts = {"adoptions": self.adoptions, "abstentions": self.abstentions}
-        return {"distances": self.distances, "variance_ratio": self.variance_ratio, **counts}
+        curve = {"payoffs": self.payoffs} if self.payoffs else {"distances": self.distances}
+        return {**curve, "variance_ratio": self.variance_ratio, **counts}
