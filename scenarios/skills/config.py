@@ -1,12 +1,11 @@
-"""The scenario's settings. The paper fixes only the number of agents; the other values are ours."""
+"""The method's settings. The paper fixes only the number of agents; the other values are ours."""
 
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
-from simledger.scenarios.skills.dilemma import Dilemma
 from simledger.scenarios.skills.game import Game
-from simledger.scenarios.skills.markets import MARKETS, Market
+from simledger.scenarios.skills.markets import Market
 
 
 class Sizes(NamedTuple):
@@ -74,28 +73,3 @@ class Settings(BaseModel):
                 "margin of 0 or more"
             )
         return sizes
-
-
-class Config(Settings):
-    """The built-in scenario's settings. It knows its game, so it logs every size as a number."""
-
-    game: Literal["market", "dilemma"] = Field(
-        default="market", description="A market, or a repeated game (2 agents unless set)."
-    )
-    market: Literal["auction", "cournot"] = Field(default="auction", description="Which market.")
-
-    @model_validator(mode="after")
-    def _fit_to_the_game(self) -> Self:
-        if self.game != "market" and self.market != "auction":
-            raise ValueError(f"market={self.market} has no meaning in game={self.game}. Drop one")
-        if self.game == "dilemma" and "agents" not in self.model_fields_set:
-            self.agents = 2
-        if self.market == "cournot" and not 3 <= self.agents <= 15:
-            raise ValueError(
-                "Cournot's equilibrium lies within the allowed quantities only for 3 to 15 agents"
-            )
-        if self.agents < 2:
-            raise ValueError(f"game={self.game} needs 2 or more agents")
-        kind = Dilemma if self.game == "dilemma" else MARKETS[self.market]
-        self.pairs, self.pair_episodes, self.margin = self.sizes_for(kind)
-        return self

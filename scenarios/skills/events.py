@@ -82,3 +82,11 @@ class PayoffMeasured(Event, tag="payoff.measured"):
 
     generation: int
     payoff: float
+
+
+class HeldOutScored(Event, tag="held_out.scored"):
+    """One held-out task, under the prompt that was adopted in `generation`."""
+
+    generation: int
+    task: str
+    score: float | None  # None if the scorer failed

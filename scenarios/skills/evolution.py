@@ -22,6 +22,7 @@ from simledger.scenarios.skills.events import (
 from simledger.scenarios.skills.game import Game
 from simledger.scenarios.skills.market_environment import MarketEnvironment
 from simledger.scenarios.skills.markets import Market
+from simledger.scenarios.skills.prompt_game import PromptEnvironment, PromptGame
 from simledger.scenarios.skills.state import Libraries, Progress
 
 NAMES = "ada bo cy di ed flo gus hal ivy jo kit lu max ned oz pat quin ray sam tia"
@@ -69,6 +70,8 @@ def _environment(run: Run, settings: Settings, game: Game) -> Environment:
         raise TypeError(f"Give {type(game).__name__} a `first_strategy`: its first skill, as text.")
     if isinstance(game, Market):
         return MarketEnvironment(run, settings, game)
+    if isinstance(game, PromptGame):
+        return PromptEnvironment(run, settings, game)
     return Environment(run, settings, game)
 
 

@@ -41,8 +41,9 @@ async def say_calls(environment: Environment) -> None:
 
     def expect_calls() -> None:
         if not is_free:
-            advice = "Equal requests are asked once, and an unusable reply up to three times."
-            print(text, advice, file=sys.stderr)
+            print(
+                text, "Retries of unusable replies and a judge's calls are extra.", file=sys.stderr
+            )
 
     await run.effect(expect_calls, rerun=True)
 

@@ -2,7 +2,8 @@
 
 The actor makes the move that its last applicable skill names, and otherwise guesses. The memory
 writer notes a move that it saw and a sentence that it was told. The editor tries such moves,
-either always or after such a sentence. Markets have players of their own.
+either always or after such a sentence. Markets have players of their own. The judge looks for an
+item's words in the answer.
 """
 
 import json
@@ -33,6 +34,9 @@ def rules(request: Request) -> str:
         return reply
     briefing, question = (request.messages[n]["content"] for n in (0, -1))
     stream = request.random()
+    if request.role == "judge":
+        answer, _, item = question.partition("\n\nAnswer:\n")[2].rpartition("\n\nItem:\n")
+        return json.dumps({"met": item.rpartition(": ")[2].casefold() in answer.casefold()})
     if request.role == "actor":
         strategies = _strategies(briefing, question)
         if request.schema:

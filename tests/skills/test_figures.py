@@ -24,6 +24,15 @@ def test_the_figures_draw_what_the_log_holds(evolve, logged):
     assert [f"{r['agent']}-{r['generation']}" for r in rows_of(run, "adoptions")] == adopted != []
 
 
+def test_the_payoffs_are_those_measured_or_else_those_played(evolve, logged):
+    market, game = evolve(), evolve(game="dilemma", generations=1, episodes=1, pair_episodes=1)
+    played = [payoff for each in logged(market, "episode.played") for payoff in each["payoffs"]]
+    assert [row["payoff"] for row in rows_of(market, "payoffs")] == played
+    measured = [each["payoff"] for each in logged(game, "payoff.measured")]
+    assert [row["payoff"] for row in rows_of(game, "payoffs")] == measured != []
+    assert "no equilibrium" in skills.figures["distance"](game).to_json()
+
+
 @pytest.mark.parametrize(
     ("config", "words"),
     [

@@ -107,3 +107,50 @@ def test_a_user_adds_a_third_market(evolve, logged, commons):
 def test_an_abstention_stays_within_a_markets_limits(evolve, logged, commons):
     run = evolve(commons, actor="I pass.", generations=1)
     assert {bid["action"] for bid in logged(run, "bid.placed")} == {1.0}
+
+
+def bidding(slope):
+    operation = {
+        "op": "edit",
+        "skill": 2,
+        "condition": "always",
+        "strategy": f"Bid {slope} * value",
+    }
+    return {"operations": [operation]}
+
+
+def test_no_bid_just_above_the_equilibrium_gains_by_breaking_ties(evolve, logged):
+    class AtEquilibrium(Auction):
+        first_strategy = "Bid 0.75 * value."
+
+    @simledger.scenario(**skills.PARTS)
+    async def settled(run: simledger.Run, config: skills.Settings):
+        return await skills.evolve(run, config, AtEquilibrium(config.agents))
+
+    # If bids could tie, 0.751 would gain 0.0046 here. Its true gain is -1e-6.
+    editor = {"candidates": [bidding(0.751)]}
+    run = evolve(settled, editor=editor, generations=1, type_bins=20, pairs=32, pair_episodes=100)
+    assert [gate["gain"] for gate in logged(run, "gate.decided")] == pytest.approx(
+        [0] * 4, abs=6e-4
+    )
+    assert run.results["adoptions"] == 0
+
+
+def test_more_episodes_cost_no_more_calls(evolve):
+    few, many = (evolve(generations=1, pair_episodes=n, margin=9) for n in (1, 200))
+    assert len(few.seqs("llm.called")) == len(many.seqs("llm.called"))
+
+
+def test_a_market_needs_no_equilibrium(evolve):
+    class Unsolved(Commons):
+        equilibrium = skills.Market.equilibrium
+
+    @simledger.scenario(**skills.PARTS)
+    async def unsolved(run: simledger.Run, config: skills.Settings):
+        return await skills.evolve(run, config, Unsolved(config.agents))
+
+    run = evolve(unsolved, margin=9)
+    assert "final_distance" not in run.results
+    assert (run.results["slope"], run.results["intercept"]) == pytest.approx((0.1, 4.5))
+    assert simledger.verify(run)
+    assert all(figure(run).to_dict() for figure in unsolved.figures.values())

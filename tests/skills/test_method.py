@@ -5,6 +5,7 @@ from statistics import fmean, variance
 
 import pytest
 import raw_logs
+from scipy.interpolate import make_interp_spline
 
 import simledger
 from simledger.scenarios.skills.rules import rules
@@ -41,7 +42,7 @@ def test_reflexion_reflects_and_adopts_one_revision_untested(evolve, logged):
 
 
 def payoff_from_calls(run, pair, library, snapshot, seed):
-    """Draw the trial again from its seed, and look up each seat's action in the cited calls."""
+    """Draw the trial again from its seed, and work out each seat's action from the cited calls."""
     config, events = run.started.config, raw_logs.read(run.path)
     said = {}
     for seq in (seq for seq in pair["causes"] if events[seq]["type"] == "llm.called"):
@@ -52,14 +53,20 @@ def payoff_from_calls(run, pair, library, snapshot, seed):
     archived = simledger.state(run, "libraries", at=run.seqs("population.archived")[snapshot])
     seat, auction = AGENTS.index(pair["actor"]), config["market"] == "auction"
     grid = [0.1, 0.3, 0.5, 0.7, 0.9] if auction else [1.2, 1.6, 2.0, 2.4, 2.8]
+
+    def clipped(amount, private):
+        return min(max(amount, 0), private if auction else 2.5)
+
+    low, high = (0, 1) if auction else (1, 3)
     draws, payoffs = simledger.Stream(seed), []
     for _ in range(config["pair_episodes"]):
-        types, luck = [grid[int(draws.random() * 5)] for _ in AGENTS], draws.random()
+        types, luck = [draws.uniform(low, high) for _ in AGENTS], draws.random()
         actions = []
         for n, private in enumerate(types):
             skills = library if n == seat else archived[AGENTS[n]]["library"]
-            asked = said[skills, n != seat, private]  # only the rivals have the neutral memory
-            actions.append(min(max(asked, 0), private if auction else 2.5))
+            # Only the rivals have the neutral memory.
+            known = [clipped(said[skills, n != seat, x], x) for x in grid]
+            actions.append(clipped(float(make_interp_spline(grid, known, k=1)(private)), private))
         if auction:
             tied = [n for n, bid in enumerate(actions) if bid == max(actions)]
             payoffs.append((types[seat] - actions[seat]) * (tied[int(luck * len(tied))] == seat))
@@ -126,10 +133,11 @@ def test_each_library_memory_and_type_is_asked_once_at_temperature_0(evolve, log
     assert {call["params"]["temperature"] for call in calls} == {0}
 
 
-def test_continuous_types_are_not_binned(evolve, logged):
+def test_with_no_bins_the_actor_is_asked_at_every_type_drawn(evolve, logged):
     run = evolve(type_bins=0, generations=1)
     bids = logged(run, "bid.placed")
-    assert len({bid["private"] for bid in bids}) == len(bids)
+    for bid in bids:
+        assert f"is {bid['private']:.6g}." in run.conversation(max(bid["causes"]))[1]["content"]
     assert all(bid["action"] == pytest.approx(0.9 * bid["private"], abs=1e-6) for bid in bids)
 
 
@@ -142,7 +150,7 @@ def test_an_action_out_of_bounds_is_clipped_and_both_are_kept(
 ):
     run = evolve(market=market, actor={"amount": asked}, generations=1)
     bids = logged(run, "bid.placed")
-    assert [bid["action"] for bid in bids] == [bid.get(action, action) for bid in bids]
+    assert [bid["action"] for bid in bids] == pytest.approx([b.get(action, action) for b in bids])
     assert {(bid["asked"], bid["abstained"]) for bid in bids} == {(asked, False)}
 
 
@@ -151,11 +159,14 @@ def test_an_actor_with_no_number_is_asked_again_and_then_abstains(evolve, logged
         hopeless, slow = "is 0.9." in request.prompt, request.sample == 0
         return "Let me think." if hopeless or slow else rules(request)
 
-    run = evolve(actor=actor, generations=1, episodes=6)
+    run = evolve(actor=actor, generations=1, episodes=12)
     bids = logged(run, "bid.placed")
-    assert [bid["abstained"] for bid in bids] == [bid["private"] == 0.9 for bid in bids]
+    assert [bid["abstained"] for bid in bids] == [bid["private"] >= 0.8 for bid in bids]
     abstained = [bid for bid in bids if bid["abstained"]]
     assert {(bid["asked"], bid["action"]) for bid in abstained} == {(None, 0)}
     assert run.results["abstentions"] == len(abstained)
-    last_try = run[max(abstained[0]["causes"])].data
-    assert (last_try["outcome"], last_try["sample"]) == ("invalid", 2)
+    cited = [run[seq].data for seq in abstained[0]["causes"]]
+    assert [call["sample"] for call in cited if call.get("outcome") == "invalid"] == [2]
+    beside = [bid["action"] for bid in bids if 0.7 < bid["private"] < 0.8]
+    assert beside == pytest.approx([0.9 * 0.7] * len(beside))  # not drawn towards the abstention
+    assert beside
