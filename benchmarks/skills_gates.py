@@ -1,35 +1,50 @@
-"""What each gate of `skills` achieves with rule-based players, and how often it is fooled.
+"""How often the gates of `skills` miss a better edit, and how often they adopt one that is not.
 
-An edit's true gain is its expected payoff less the incumbent's, over every private type and every
-snapshot in its window. With binned types that is a finite sum, which is worked out here without
-the scenario's payoff code. An edit is "no better" when its true gain is at most 0.
+With no argument, a scripted editor offers a better edit or only noise, at the default sizes.
+
+With the name of a finished study of rule-based players in the markets, it judges that study's
+edits. An edit's true gain is its expected payoff less the incumbent's, over all types and the
+snapshots in its window. That integral is worked out here without the scenario's payoff code.
 """
 
 import argparse
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from statistics import fmean, stdev
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.interpolate import make_interp_spline
 
 import simledger
 from simledger import EditAdopted, GateDecided, Recording, Request
 from simledger.scenarios.skills import prompts
 from simledger.scenarios.skills.editing import spelt_out
 from simledger.scenarios.skills.events import SkillEdit
-from simledger.scenarios.skills.markets import MARKETS, Market
 from simledger.scenarios.skills.rules import rules
 from simledger.scenarios.skills.state import Libraries
 
-AGENTS, BINS = 4, 20
+GRID = (np.arange(4000) + 0.5) / 4000
+TYPE_RANGES = {"auction": (0, 1), "cournot": (1, 3)}
 ROUNDING = 1e-12
-GATES = ("holm", "normal", "margin", "none", "reflexion")
-SMALL_SAMPLES = {"pairs": 8, "pair_episodes": 1, "margin": None}  # a language model's defaults
 
-Policy = tuple[float, ...]  # an action for each type
+# Each game's settings, a better strategy, and three that are no better than the first.
+OFFERS = {
+    "auction": ({}, "Bid 0.75 * value.", [f"Bid {k} * value" for k in (0.9, 0.901, 0.91)]),
+    "cournot": (
+        {"market": "cournot"},
+        "Produce -0.5 * cost + 2.6.",
+        ["Produce 1.25", "Produce 1.249", "Produce 0.005 * cost + 1.24"],
+    ),
+    "dilemma": (
+        {"game": "dilemma"},
+        "Always defect.",
+        ["Cooperate.", "Answer C.", "Just cooperate."],
+    ),
+}
 
 
 class Judged(NamedTuple):
@@ -38,42 +53,85 @@ class Judged(NamedTuple):
     adopted: bool
 
 
+def adoption_rate(game: str, strategies: list[str], seeds: int) -> str:
+    """How many agents adopt in one generation. If the better edit is offered, only it counts."""
+    edit = {"op": "edit", "skill": 1 if game == "dilemma" else 2, "condition": "always"}
+    proposal = {"candidates": [{"operations": [edit | {"strategy": s}]} for s in strategies]}
+
+    def model(request: Request) -> str:
+        if request.role == "editor":
+            return json.dumps(proposal)
+        # Noise in the dilemma: an agent with notes defects once, in a round that its wording picks.
+        # Past rivals have no notes and never defect, so the round changes no expected payoff.
+        briefing, question = (request.messages[n]["content"] for n in (0, -1))
+        library, _, notes = briefing.partition("Your notes:\n")
+        is_its_round = request.role == "actor" and f"Round {1 + len(library) % 10}. " in question
+        if is_its_round and notes != prompts.NEUTRAL_MEMORY:
+            return '{"move": "D"}'
+        return rules(request)
+
+    config, better, _ = OFFERS[game]
+    adopted = chances = 0
+    for seed in range(seeds):
+        with TemporaryDirectory() as store:
+            settings = config | {"generations": 1, "measure_bins": 2}
+            run = simledger.record("skills", config=settings, seed=seed, model=model, store=store)
+            edits = [record.data.edit for record in run.events(EditAdopted)]
+            adopted += sum(better not in strategies or name.endswith("-3") for name in edits)
+            chances += run.started.config["agents"]
+    return f"{adopted} of {chances}"
+
+
 @lru_cache(maxsize=1000)
-def policy_of(market: Market, library: str) -> Policy:
-    """The rule-based actor ignores its notes, so a library alone fixes its policy."""
-    actions = []
-    for private in market.midpoints(BINS):
-        messages = prompts.to_act(market, library, prompts.NEUTRAL_MEMORY, private)
-        asked = json.loads(rules(Request("", 0, messages, "actor", None, {}, 0)))["amount"]
-        low, high = market.feasible(private)
-        actions.append(min(max(asked, low), high))
-    return tuple(actions)
+def policy_of(market: str, bins: int, library: str) -> Any:
+    """The action at each type of the grid. The rule-based actor ignores its notes."""
+    low, high = TYPE_RANGES[market]
+    midpoints, types = low + (high - low) * (np.arange(bins) + 0.5) / bins, types_of(market)
+
+    def asked(private: float) -> float:
+        question = f'Your type is {private:.6g}. Follow your skills, as {{"amount": NUMBER}}'
+        messages = [{"content": prompts.briefing("", library, None)}, {"content": question}]
+        reply = rules(Request("", 0, messages, "actor", None, {}, 0))
+        return json.loads(reply)["amount"] if reply.startswith("{") else 0.0
+
+    known = np.clip([*map(asked, midpoints)], 0, midpoints if market == "auction" else 2.5)
+    line = make_interp_spline(midpoints, known, k=1)
+    return np.clip(line(types), 0, types if market == "auction" else 2.5)
 
 
-def auction_payoff(values: Any, bids: Any, rivals: Any) -> float:
+def types_of(market: str) -> Any:
+    low, high = TYPE_RANGES[market]
+    return low + (high - low) * GRID
+
+
+def auction_payoff(bids: Any, rivals: Any) -> float:
     """A tie is won by the highest of uniform draws. Given ours, t, the rivals are independent."""
-    below = (rivals[:, :, None] < bids).mean(axis=1)
-    level = (rivals[:, :, None] == bids).mean(axis=1)
+    below, up_to = (
+        np.array([np.searchsorted(each, bids, side) for each in np.sort(rivals)]) / len(GRID)
+        for side in ("left", "right")
+    )
     chance = np.zeros(len(bids))
     for t, weight in ((0, 1 / 6), (0.5, 4 / 6), (1, 1 / 6)):  # Simpson's rule: exact for a cubic
-        chance += weight * (below + t * level).prod(axis=0)
-    return float(((values - bids) * chance).mean())
+        chance += weight * (below + t * (up_to - below)).prod(axis=0)
+    return float(((types_of("auction") - bids) * chance).mean())
 
 
-def cournot_payoff(costs: Any, quantities: Any, rivals: Any) -> float:
+def cournot_payoff(quantities: Any, rivals: Any) -> float:
     """Four firms make 10 at most, so the price never meets its floor and is linear."""
     price = 10 - quantities - rivals.mean(axis=1).sum()
-    return float(((price - costs) * quantities).mean())
+    return float(((price - types_of("cournot")) * quantities).mean())
 
 
 def judge(run: Recording) -> Iterator[Judged]:
     """Every well-formed edit of a run."""
     config = run.started.config
-    market = MARKETS[config["market"]](AGENTS)
-    payoff = {"auction": auction_payoff, "cournot": cournot_payoff}[config["market"]]
-    types = np.array(market.midpoints(BINS))
+    market, bins = config["market"], config["type_bins"]
+    is_market = config["game"] == "market" and config["agents"] == 4 and bins > 1
+    if not is_market or set(run.started.models.values()) != {"rules"}:
+        raise SystemExit(f"{run.name} is not of four rule-based players in a market with bins.")
+    payoff = {"auction": auction_payoff, "cournot": cournot_payoff}[market]
     archive = [
-        {agent: policy_of(market, spelt_out(library.skills)) for agent, library in past.items()}
+        {agent: policy_of(market, bins, spelt_out(each.skills)) for agent, each in past.items()}
         for past in run.view(Libraries).archive
     ]
     adopted = {record.data.edit for record in run.events(EditAdopted)}
@@ -81,58 +139,40 @@ def judge(run: Recording) -> Iterator[Judged]:
     for record in run.events(SkillEdit):
         if (edit := record.data).problem:
             continue
-        new, old = (np.array(policy_of(market, text)) for text in (edit.after, edit.before))
+        new, old = (policy_of(market, bins, text) for text in (edit.after, edit.before))
         gains = []
         for past in archive[: edit.generation][-config["window"] :]:
             rivals = np.array([policy for agent, policy in past.items() if agent != record.actor])
-            gains.append(payoff(types, new, rivals) - payoff(types, old, rivals))
+            gains.append(payoff(new, rivals) - payoff(old, rivals))
         yield Judged(fmean(gains), estimates[edit.edit], edit.edit in adopted)
 
 
-def measure(config: dict[str, Any], seeds: int) -> list[str]:
-    results, edits = [], list[Judged]()
-    for seed in range(seeds):
-        with TemporaryDirectory() as store:
-            run = simledger.record("skills", config=config, seed=seed, store=store)
-            results.append(run.results)
-            edits += judge(run)
-    no_better = [edit for edit in edits if edit.true_gain <= ROUNDING]
-    fooled = sum(edit.adopted for edit in no_better)
-    adoptions = sum(edit.adopted for edit in edits)
-    errors = [edit.estimate - edit.true_gain for edit in edits if edit.estimate is not None]
-    measures = ("final_distance", "adoptions_per_generation", "probe_gain", "slope_ratio")
-    return [
-        *(spread([each[name] for each in results]) for name in measures),
-        spread([each["paired_variance_ratio"] for each in results]),
-        f"{fooled / len(no_better):.2%} ({fooled} of {len(no_better)})",
-        f"{fooled / adoptions:.1%}" if adoptions else "",
-        f"{fmean(errors):.1e}" if errors else "",
-    ]
-
-
-def spread(values: list[Any]) -> str:
-    return "" if None in values else f"{fmean(values):.4f} ± {stdev(values):.4f}"
+def judge_study(name: str, store: str | None) -> None:
+    by_condition = defaultdict[str, list[Judged]](list)
+    for cell in simledger.load_study(name, store=store).cells:
+        by_condition[cell.condition] += judge(simledger.load(cell.run, store=store))
+    print("condition | adoptions that were no better | mean of estimate less true gain")
+    for condition, edits in by_condition.items():
+        adopted = [edit for edit in edits if edit.adopted]
+        fooled = sum(edit.true_gain <= ROUNDING for edit in adopted)
+        errors = [edit.estimate - edit.true_gain for edit in edits if edit.estimate is not None]
+        bias = f"{fmean(errors):.1e}" if errors else ""
+        print(condition, f"{fooled} of {len(adopted)}", bias, sep=" | ")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20, help="2 or more")
-    parser.add_argument("--gates", nargs="+", choices=GATES, default=GATES)
-    parser.add_argument("--small", action="store_true", help="8 pairs of one episode each")
+    parser.add_argument("study", nargs="?")
+    parser.add_argument("--store")
+    parser.add_argument("--seeds", type=int, default=25, help="for the scripted editor")
     options = parser.parse_args()
-    if options.seeds < 2:
-        parser.error("a standard deviation needs 2 or more --seeds")
-    print(f"Mean ± standard deviation over {options.seeds} seeds.")
-    print(
-        "market | gate | final distance | adoptions a generation | probe gain | slope ratio | "
-        "variance ratio | false adoptions | their share of adoptions | estimate less true gain"
-    )
-    for market in MARKETS:
-        for gate in options.gates:
-            config = {"market": market, "agents": AGENTS, "type_bins": BINS}
-            config |= {"method": gate} if gate == "reflexion" else {"gate": gate}
-            config |= SMALL_SAMPLES if options.small else {}
-            print(market, gate, *measure(config, options.seeds), sep=" | ", flush=True)
+    if options.study:
+        judge_study(options.study, options.store)
+        return
+    print("game | the better edit is adopted | noise is adopted")
+    for game, (_, better, noise) in OFFERS.items():
+        offers = ([*noise[:2], better], noise)
+        print(game, *(adoption_rate(game, o, options.seeds) for o in offers), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
