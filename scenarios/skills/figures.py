@@ -182,7 +182,7 @@ def _generations(run: Recording, field: str = "generation") -> "alt.X":
     last = run.started.config["generations"]
     domain = (0, last) if field == "generation" else (0.5, last + 0.5)
     x = alt.X(f"{field}:Q", title="Generation")
-    return x.scale(domain=domain, nice=False).axis(format="d", tickMinStep=1)
+    return x.scale(domain=domain, nice=False).axis(format="d", tickCount=min(last, 10))
 
 
 def _agents(run: Recording) -> "alt.Color":
