@@ -10,7 +10,7 @@ snapshots in its window. That integral is worked out here without the scenario's
 import argparse
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -53,9 +53,9 @@ class Judged(NamedTuple):
     adopted: bool
 
 
-def adoption_rate(game: str, strategies: list[str], seeds: int) -> str:
-    """How many agents adopt in one generation. If the better edit is offered, only it counts."""
-    edit = {"op": "edit", "skill": 1 if game == "dilemma" else 2, "condition": "always"}
+def offering(game: str, strategies: list[str]) -> Callable[[Request], str]:
+    """The rule-based players, with an editor that offers these in place of the first strategy."""
+    edit = {"op": "edit", "skill": 2 if game in TYPE_RANGES else 1, "condition": "always"}
     proposal = {"candidates": [{"operations": [edit | {"strategy": s}]} for s in strategies]}
 
     def model(request: Request) -> str:
@@ -70,7 +70,12 @@ def adoption_rate(game: str, strategies: list[str], seeds: int) -> str:
             return '{"move": "D"}'
         return rules(request)
 
-    config, better, _ = OFFERS[game]
+    return model
+
+
+def adoption_rate(game: str, strategies: list[str], seeds: int) -> str:
+    """How many agents adopt in one generation. If the better edit is offered, only it counts."""
+    (config, better, _), model = OFFERS[game], offering(game, strategies)
     adopted = chances = 0
     for seed in range(seeds):
         with TemporaryDirectory() as store:

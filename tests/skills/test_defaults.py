@@ -1,7 +1,8 @@
 """At the default sizes a gate adopts a truly better edit and no noise, whatever the model."""
 
-import json
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 from fake_server import completion
@@ -10,46 +11,12 @@ import simledger
 from simledger.scenarios import skills
 from simledger.scenarios.skills.rules import rules
 
-# The game's settings, a truly better strategy, and rivals that are no better than the first one.
-GAMES = {
-    "auction": (
-        {},
-        "Bid 0.75 * value.",
-        ["Bid 0.9 * value", "Bid 0.901 * value", "Bid 0.91 * value"],
-    ),
-    "cournot": (
-        {"market": "cournot"},
-        "Produce -0.5 * cost + 2.6.",
-        ["Produce 1.25", "Produce 1.249", "Produce 0.005 * cost + 1.24"],
-    ),
-    "dilemma": (
-        {"game": "dilemma"},
-        "Always defect.",
-        ["Cooperate.", "Answer C.", "Just cooperate."],
-    ),
-}
-
-
-def offering(strategies, skill):
-    def model(request):
-        if request.role == "editor":
-            edit = {"op": "edit", "skill": skill, "condition": "always"}
-            return json.dumps(
-                {"candidates": [{"operations": [edit | {"strategy": s}]} for s in strategies]}
-            )
-        # In the dilemma, an agent with notes defects once, in a round that its wording picks. Past
-        # rivals have no notes and never defect, so every round pays the same, up to the flips.
-        briefing, question = (request.messages[n]["content"] for n in (0, -1))
-        library, _, notes = briefing.partition("Your notes:\n")
-        if f"Round {1 + len(library) % 10}. " in question and request.role == "actor":
-            return rules(request) if notes == "(none)" else '{"move": "D"}'
-        return rules(request)
-
-    return model
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/skills_gates.py"))
+GAMES, offering = BENCHMARK["OFFERS"], BENCHMARK["offering"]
 
 
 def record(game, strategies, **config):
-    model = offering(strategies, 1 if game == "dilemma" else 2)
+    model = offering(game, strategies)
     return simledger.record("skills", config=GAMES[game][0] | config, model=model)
 
 
@@ -85,7 +52,7 @@ def test_the_detectable_gain_passes_about_four_times_in_five():
         return await skills.evolve(run, config, Noisy())
 
     config = {"agents": 1, "generations": 15, "episodes": 1, "notes": 0}
-    results = simledger.record(noisy, config=config, model=offering(["Say -1."], 1)).results
+    results = simledger.record(noisy, config=config, model=offering("noisy", ["Say -1."])).results
     # The noncentral t with 29 degrees has 80% power at 2.547 standard errors.
     assert results["detectable_gain"] == pytest.approx(0.1 + 2.547 / 30**0.5, rel=0.08)
 
