@@ -38,6 +38,8 @@ class Scenario(ScenarioCode):
     invariants: Sequence[Invariant] = ()
     explanations: Mapping[type[Event], Explainer] = field(default_factory=dict)
     figures: Mapping[str, Figure] = field(default_factory=dict)
+    money_unit: str = ""
+    settings_in_force: Callable[[Recording], Mapping[str, Any]] | None = None
     demo: Demo | None = None
     source: Source | None = None
 
@@ -55,6 +57,8 @@ class Options(TypedDict, total=False):
     invariants: Sequence[Invariant]
     explanations: Mapping[type[Event], Explainer]
     figures: Mapping[str, Figure]
+    money_unit: str
+    settings_in_force: Callable[[Recording], Mapping[str, Any]]
     demo: Demo
 
 
@@ -73,7 +77,8 @@ def scenario(
 
     `rules` answers for `--model rules`, and `rules_defaults` are settings that suit it alone.
     `roles` lists the roles that may have a model of their own. Raise `version` whenever a change
-    makes the scenario log other events.
+    makes the scenario log other events. For pages and reports, `money_unit` names what transfers
+    count, and `settings_in_force` gives the values that a run used for settings left unset.
     """
 
     def define(function: ScenarioFunction) -> Scenario:

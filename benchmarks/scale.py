@@ -30,6 +30,37 @@ async def chat(run):
 
 simledger.record(chat, store=sys.argv[2], name="chat")
 """
+MEMORY = """
+import sys, simledger
+
+@simledger.scenario(rules=lambda request: f"{request.key * 4:.200}")
+async def memory(run):
+    prompt = "What you remember:"
+    for _ in range(int(sys.argv[1])):
+        prompt += (await run.chat(prompt)).text
+
+simledger.record(memory, store=sys.argv[2], name="memory")
+"""
+SOCIETY = """
+import sys, simledger
+
+@simledger.scenario(rules=lambda request: str(request.seed % 100))
+async def society(run):
+    async def live(name):
+        system = {"role": "system", "content": "You trade in a market. " * 50}
+        memory = f"You are {name}."
+        for round in range(10):
+            reply = await run.chat([system, {"role": "user", "content": memory}], actor=name)
+            run.transfer(name, "market", int(reply.text), causes=[reply])
+            memory += f" In round {round} you paid {reply.text}."
+
+    await run.gather(*(live(f"agent-{n}") for n in range(10_000)))
+
+if sys.argv[1] == "record":
+    simledger.record(society, store=sys.argv[2], name="society")
+else:
+    simledger.replay("society", society, store=sys.argv[2])
+"""
 
 
 def measure(*arguments, repeats=1):
@@ -68,7 +99,25 @@ def growth(store, events):
     }
 
 
+def long_memories(scratch):
+    for rounds in (100, 1000):
+        measure("-c", MEMORY, rounds, scratch / str(rounds))
+    short, long = ((scratch / f"{n}/memory/events.jsonl").stat().st_size for n in (100, 1000))
+    print(f"a growing prompt, 100 to 1,000 rounds: {short / 1e6:.2f} MB to {long / 1e6:.2f} MB")
+    for query in ("SELECT count(*) FROM calls", "SELECT max(length(reply)) FROM calls"):
+        print(f"  {query}: {command(scratch / '1000', 'sql', query)[1]:.0f} MB")
+
+
+def large_society(store):
+    query = "SELECT actor, count(*), sum(length(reply)) FROM calls GROUP BY 1"
+    phases = {phase: measure("-c", SOCIETY, phase, store) for phase in ("record", "replay")}
+    for phase, (seconds, megabytes) in (phases | {"query": command(store, "sql", query)}).items():
+        print(f"10,000 agents for 10 rounds, {phase}: {seconds:.1f} s, {megabytes:.0f} MB")
+
+
 def main(scratch):
+    long_memories(scratch / "memory")
+    large_society(scratch / "society")
     small, large = (growth(scratch / str(size), size) for size in SIZES)
     print("| | 100,000 events | 1,000,000 events | Ratio | Peak memory |")
     print("| --- | --: | --: | --: | --: |")

@@ -50,41 +50,41 @@ class Gate:
     def decide(
         self, run: Run, candidates: Sequence[Candidate], *, actor: str | None = None
     ) -> Record[EditAdopted] | None:
-        """Log the working and the verdict for each rival, and adopt the best that passes."""
+        """Log the result and the verdict for each rival, and adopt the best that passes."""
         evidence = [
             cited
             for each in candidates
             for cited in (each.proposal, *each.pairs, each.embedding, *each.others)
             if cited is not None
         ]
-        workings = [run.emit(each, actor=actor, causes=evidence) for each in self.weigh(candidates)]
+        results = [run.emit(each, actor=actor, causes=evidence) for each in self.weigh(candidates)]
         adopted = None
         # The winner goes last, so that it gives way if a fork forces one of its rivals through.
-        for working in sorted(workings, key=lambda record: record.data.rank == 1):
-            edit, wins = working.data.edit, working.data.rank == 1 and adopted is None
-            causes = [working.seq, *([adopted.seq] if adopted else [])]
+        for result in sorted(results, key=lambda record: record.data.rank == 1):
+            edit, wins = result.data.edit, result.data.rank == 1 and adopted is None
+            causes = [result.seq, *([adopted.seq] if adopted else [])]
             if verdict := run.decide(ADOPTION, edit, wins, actor=actor, causes=causes):
-                cited = [working.data.proposal, verdict.seq]
+                cited = [result.data.proposal, verdict.seq]
                 adopted = run.emit(EditAdopted(edit), actor=actor, causes=cited)
         return adopted
 
     def weigh(self, candidates: Sequence[Candidate]) -> list[GateDecided]:
-        """The working for each rival. It logs nothing, so an audit can do it again."""
-        workings = [self._measure(candidate) for candidate in candidates]
+        """The result for each rival. It logs nothing, so an audit can do it again."""
+        results = [self._measure(candidate) for candidate in candidates]
         running = [n for n, each in enumerate(candidates) if each.proposal.data.problem is None]
         if self.rule == "holm":
-            self._correct(workings, running)
-        gains = _z_scores([workings[n].gain or 0.0 for n in running])
-        novelties = _z_scores([workings[n].novelty or 0.0 for n in running])
+            self._correct(results, running)
+        gains = _z_scores([results[n].gain or 0.0 for n in running])
+        novelties = _z_scores([results[n].novelty or 0.0 for n in running])
         scores = {
             n: gain + self.novelty_weight * novelty
             for n, gain, novelty in zip(running, gains, novelties, strict=True)
         }
-        ranked = sorted((n for n in running if workings[n].eligible), key=lambda n: -scores[n])
+        ranked = sorted((n for n in running if results[n].eligible), key=lambda n: -scores[n])
         ranks = {n: rank for rank, n in enumerate(ranked, 1)}
         return [
-            msgspec.structs.replace(working, score=scores.get(n), rank=ranks.get(n))
-            for n, working in enumerate(workings)
+            msgspec.structs.replace(result, score=scores.get(n), rank=ranks.get(n))
+            for n, result in enumerate(results)
         ]
 
     def _measure(self, candidate: Candidate) -> GateDecided:
@@ -128,17 +128,17 @@ class Gate:
             rank=None,
         )
 
-    def _correct(self, workings: list[GateDecided], running: list[int]) -> None:
+    def _correct(self, results: list[GateDecided], running: list[int]) -> None:
         """Holm's method: test from the smallest p up at rising levels, until one fails."""
         still_passing = True
-        for step, n in enumerate(sorted(running, key=lambda n: workings[n].p_value or 0.0)):
-            working, level = workings[n], self.alpha / (len(running) - step)
-            still_passing = still_passing and (working.p_value or 0.0) <= level
-            critical = student_critical(level, len(working.pairs) - 1)
-            workings[n] = msgspec.structs.replace(
-                working,
-                threshold=self.margin + critical * (working.standard_error or 0.0),
-                eligible=still_passing and (working.gain or 0.0) > 0,
+        for step, n in enumerate(sorted(running, key=lambda n: results[n].p_value or 0.0)):
+            result, level = results[n], self.alpha / (len(running) - step)
+            still_passing = still_passing and (result.p_value or 0.0) <= level
+            critical = student_critical(level, len(result.pairs) - 1)
+            results[n] = msgspec.structs.replace(
+                result,
+                threshold=self.margin + critical * (result.standard_error or 0.0),
+                eligible=still_passing and (result.gain or 0.0) > 0,
             )
 
 

@@ -63,7 +63,7 @@ class PairEvaluated(Event, tag="pair.evaluated"):
 
 
 class GateDecided(Event, tag="gate.decided"):
-    """The gate's working for one edit. The `decision.made` that cites it has the verdict."""
+    """The gate's result for one edit. The `decision.made` that cites it has the verdict."""
 
     edit: str
     rule: GateRule

@@ -8,7 +8,7 @@ import msgspec
 
 from simledger.events.errors import BadInput
 from simledger.events.shared import DecisionMade, GateDecided, MoneyTransferred
-from simledger.replay.decisions import audit, hearings
+from simledger.replay.decisions import audit, gate_rounds
 from simledger.replay.recording import Recording
 
 # Yields a line such as "event 12: ..." for each breach. Its docstring says what must hold.
@@ -71,8 +71,8 @@ def decisions(run: Recording) -> Iterator[str]:
 
 def gates(run: Recording) -> Iterator[str]:
     """Every gate's numbers and verdict follow from the events that it cites."""
-    for hearing in hearings(run):
-        yield from audit(run, hearing)
+    for gate_round in gate_rounds(run):
+        yield from audit(run, gate_round)
 
 
 def _check(run: Recording, invariant: Invariant) -> Check:

@@ -25,96 +25,96 @@ from simledger.events.shared import (
 
 
 @dataclass
-class Hearing:
-    """One sitting of a gate. Decisions and adoptions are keyed by the seq of their working."""
+class GateRound:
+    """One use of a gate. Decisions and adoptions are keyed by the seq of their gate result."""
 
-    workings: list[Record[GateDecided]] = field(default_factory=list)
+    results: list[Record[GateDecided]] = field(default_factory=list)
     decisions: dict[int, Record[DecisionMade]] = field(default_factory=dict)
     adoptions: dict[int, Record[EditAdopted]] = field(default_factory=dict)
     overruled: list[Record[EditAdopted]] = field(default_factory=list)  # with no verdict behind
 
-    def seqs_of(self, working: Record[GateDecided]) -> list[int]:
-        """One edit's events: its working, proposal, pairs, decision and adoption."""
-        later = (self.decisions.get(working.seq), self.adoptions.get(working.seq))
-        earlier = (working.data.proposal, *working.data.pairs)
-        return [working.seq, *earlier, *(record.seq for record in later if record)]
+    def seqs_of(self, result: Record[GateDecided]) -> list[int]:
+        """One edit's events: its result, proposal, pairs, decision and adoption."""
+        later = (self.decisions.get(result.seq), self.adoptions.get(result.seq))
+        earlier = (result.data.proposal, *result.data.pairs)
+        return [result.seq, *earlier, *(record.seq for record in later if record)]
 
     @property
     def is_complete(self) -> bool:
         carried_out = (seq in self.adoptions for seq, d in self.decisions.items() if d.data.verdict)
-        return len(self.decisions) == len(self.workings) and all(carried_out)
+        return len(self.decisions) == len(self.results) and all(carried_out)
 
 
-def hearings(log: Log) -> list[Hearing]:
-    """Every gate's sitting, but for one that a stopped run had not finished logging."""
-    found: list[Hearing] = []
-    latest: dict[str, tuple[Hearing, int]] = {}  # by edit: where it was last weighed
+def gate_rounds(log: Log) -> list[GateRound]:
+    """Every gate round, but for one that a stopped run had not finished logging."""
+    found: list[GateRound] = []
+    latest: dict[str, tuple[GateRound, int]] = {}  # by edit: where it was last weighed
     records: Iterator[Record[Any]] = log.events(
         GateDecided, DecisionMade, EditAdopted, EditProposed
     )
     for record in records if log.seqs(GateDecided.tag) else ():
         data = record.data
         if isinstance(data, GateDecided):
-            if not found or found[-1].decisions or found[-1].workings[0].causes != record.causes:
-                found.append(Hearing())
-            found[-1].workings.append(record)
+            if not found or found[-1].decisions or found[-1].results[0].causes != record.causes:
+                found.append(GateRound())
+            found[-1].results.append(record)
             latest[data.edit] = (found[-1], record.seq)
         elif isinstance(data, EditProposed):
             latest.pop(data.edit, None)
         elif isinstance(data, DecisionMade) and data.subject in latest:
-            hearing, working = latest[data.subject]
-            if working in record.causes:
-                hearing.decisions.setdefault(working, record)
+            gate_round, result = latest[data.subject]
+            if result in record.causes:
+                gate_round.decisions.setdefault(result, record)
         elif isinstance(data, EditAdopted) and data.edit in latest:
-            hearing, working = latest[data.edit]
-            if (decision := hearing.decisions.get(working)) and decision.seq in record.causes:
-                hearing.adoptions[working] = record
+            gate_round, result = latest[data.edit]
+            if (decision := gate_round.decisions.get(result)) and decision.seq in record.causes:
+                gate_round.adoptions[result] = record
             else:
-                hearing.overruled.append(record)
+                gate_round.overruled.append(record)
     return found[:-1] if found and not log.ending and not found[-1].is_complete else found
 
 
-Heard = tuple[Hearing, Record[GateDecided]]
+InRound = tuple[GateRound, Record[GateDecided]]
 
 # A report asks about every edit, and a log's events do not change once it is read.
-_heard_in = WeakKeyDictionary[Log, dict[int, Heard]]()
+_rounds_by_seq = WeakKeyDictionary[Log, dict[int, InRound]]()
 
 
-def hearing_of(log: Log, seq: int) -> Heard | None:
-    """The first hearing that the event at `seq` belongs to, with the working of its edit."""
-    if log not in _heard_in:
-        heard: dict[int, Heard] = {}
-        for hearing in hearings(log):
-            for working in hearing.workings:
-                for own in hearing.seqs_of(working):
-                    heard.setdefault(own, (hearing, working))
-        _heard_in[log] = heard
-    return _heard_in[log].get(seq)
+def gate_round_of(log: Log, seq: int) -> InRound | None:
+    """The first gate round that the event at `seq` belongs to, with the result of its edit."""
+    if log not in _rounds_by_seq:
+        by_seq: dict[int, InRound] = {}
+        for gate_round in gate_rounds(log):
+            for result in gate_round.results:
+                for own in gate_round.seqs_of(result):
+                    by_seq.setdefault(own, (gate_round, result))
+        _rounds_by_seq[log] = by_seq
+    return _rounds_by_seq[log].get(seq)
 
 
-def audit(log: Log, hearing: Hearing) -> Iterator[str]:
+def audit(log: Log, gate_round: GateRound) -> Iterator[str]:
     """Weigh the cited evidence again, and say where the log disagrees with the outcome."""
-    first = hearing.workings[0]
-    candidates = [_candidate(log, working.data) for working in hearing.workings]
+    first = gate_round.results[0]
+    candidates = [_candidate(log, result.data) for result in gate_round.results]
     if {each.proposal.seq for each in candidates} != {
         p.seq for p in log.causes(first, EditProposed)
     }:
         yield f"event {first.seq}: the gate cites other proposals than those that it weighed"
-    for adoption in hearing.overruled:
+    for adoption in gate_round.overruled:
         yield f"event {adoption.seq}: {adoption.data.edit} is adopted on no verdict of its gate"
     try:
         gate = Gate(first.data.rule, first.data.margin, first.data.alpha, first.data.novelty_weight)
-        reworked = gate.weigh(candidates)
+        recomputed = gate.weigh(candidates)
     except ValueError as error:
         yield f"event {first.seq}: {error}"
         return
-    for working, again in zip(hearing.workings, reworked, strict=True):
+    for result, again in zip(gate_round.results, recomputed, strict=True):
         for name, value in msgspec.structs.asdict(again).items():
-            if value != (logged := getattr(working.data, name)):
-                yield f"event {working.seq}: {name} is logged as {logged}, but comes to {value}"
-        if not set(again.pairs) <= set(working.causes):
-            yield f"event {working.seq}: the gate used pairs that it does not cite"
-        yield from _audit_verdict(hearing, working.seq, again)
+            if value != (logged := getattr(result.data, name)):
+                yield f"event {result.seq}: {name} is logged as {logged}, but comes to {value}"
+        if not set(again.pairs) <= set(result.causes):
+            yield f"event {result.seq}: the gate used pairs that it does not cite"
+        yield from _audit_verdict(gate_round, result.seq, again)
 
 
 def decision_behind(log: Log, seq: int) -> Record[DecisionMade]:
@@ -122,7 +122,7 @@ def decision_behind(log: Log, seq: int) -> Record[DecisionMade]:
     event = log[seq]
     if event.type == DecisionMade.tag:
         return log.get(event.seq, DecisionMade)
-    if (found := hearing_of(log, seq)) and (decision := found[0].decisions.get(found[1].seq)):
+    if (found := gate_round_of(log, seq)) and (decision := found[0].decisions.get(found[1].seq)):
         return decision
     if cited := log.causes(event, DecisionMade):
         return cited[-1]
@@ -154,26 +154,26 @@ def reversal_of(log: Log, seq: int, reply: str | None = None, *, is_done: bool =
     return f"{what} had been {instead}, not {was}."
 
 
-def _audit_verdict(hearing: Hearing, seq: int, working: GateDecided) -> Iterator[str]:
-    decision, adoption = hearing.decisions.get(seq), hearing.adoptions.get(seq)
+def _audit_verdict(gate_round: GateRound, seq: int, result: GateDecided) -> Iterator[str]:
+    decision, adoption = gate_round.decisions.get(seq), gate_round.adoptions.get(seq)
     if decision is None:
-        yield f"event {seq}: no decision follows the gate's working"
+        yield f"event {seq}: no decision follows the gate's result"
         return
-    gave_way = any(other.seq < decision.seq for other in hearing.adoptions.values())
-    wins = working.rank == 1 and not gave_way
+    gave_way = any(other.seq < decision.seq for other in gate_round.adoptions.values())
+    wins = result.rank == 1 and not gave_way
     if (decision.data.computed, decision.data.otherwise) != (wins, not wins):
-        yield f"event {decision.seq}: {working.edit} should {'' if wins else 'not '}have won"
-    if bool(decision.data.verdict) != (adoption is not None and adoption.data.edit == working.edit):
-        yield f"event {decision.seq}: the adoption of {working.edit} does not follow the verdict"
+        yield f"event {decision.seq}: {result.edit} should {'' if wins else 'not '}have won"
+    if bool(decision.data.verdict) != (adoption is not None and adoption.data.edit == result.edit):
+        yield f"event {decision.seq}: the adoption of {result.edit} does not follow the verdict"
 
 
-def _candidate(log: Log, working: GateDecided) -> Candidate:
+def _candidate(log: Log, result: GateDecided) -> Candidate:
     def embedding(seq: int) -> Embedding:
         return Embedding(seq, log.get(seq, TextEmbedded).data.vector)
 
     return Candidate(
-        log.get(working.proposal, EditProposed),
-        [log.get(seq, PairEvaluated) for seq in working.pairs],
-        None if working.embedding is None else embedding(working.embedding),
-        [embedding(seq) for seq in working.others],
+        log.get(result.proposal, EditProposed),
+        [log.get(seq, PairEvaluated) for seq in result.pairs],
+        None if result.embedding is None else embedding(result.embedding),
+        [embedding(seq) for seq in result.others],
     )

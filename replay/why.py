@@ -17,7 +17,7 @@ from simledger.events.shared import (
     GateDecided,
     MoneyTransferred,
 )
-from simledger.replay.decisions import hearing_of
+from simledger.replay.decisions import gate_round_of
 from simledger.replay.explanation import Explainer, Explanation, Section
 from simledger.replay.recording import Recording
 from simledger.replay.why_edit import explain_edit, proposal_section
@@ -48,7 +48,7 @@ def explain(run: Recording, seq: int, explainers: Mapping[type[Event], Explainer
     for kind, explainer in explainers.items():
         if kind.tag == event.type:
             return explainer(run, run.get(seq, kind))
-    if event.type in _OF_A_GATE and (found := hearing_of(run, seq)):
+    if event.type in _OF_A_GATE and (found := gate_round_of(run, seq)):
         return explain_edit(run, *found)
     if event.type == EditProposed.tag:
         proposal = run.get(seq, EditProposed)

@@ -3,7 +3,7 @@
 from simledger.events.core import LlmCalled
 from simledger.events.event import Record
 from simledger.events.shared import EditProposed, GateDecided, PairEvaluated
-from simledger.replay.decisions import Hearing, audit
+from simledger.replay.decisions import GateRound, audit
 from simledger.replay.differences import text_diff
 from simledger.replay.explanation import Explanation, Section
 from simledger.replay.recording import Recording
@@ -18,22 +18,22 @@ _RULES = {
 }
 
 
-def explain_edit(run: Recording, hearing: Hearing, working: Record[GateDecided]) -> Explanation:
-    proposal = run.get(working.data.proposal, EditProposed)
+def explain_edit(run: Recording, gate_round: GateRound, result: Record[GateDecided]) -> Explanation:
+    proposal = run.get(result.data.proposal, EditProposed)
     sections = [proposal_section(run, proposal)]
-    if working.data.pairs:
-        sections.append(_trials(run, working.data, working.seq))
+    if result.data.pairs:
+        sections.append(_trials(run, result.data, result.seq))
     if proposal.data.problem is None:
-        sections.append(_test(working))
-    if len(hearing.workings) > 1:
-        sections.append(_rivals(hearing))
-    disagreements = list(audit(run, hearing))
+        sections.append(_test(result))
+    if len(gate_round.results) > 1:
+        sections.append(_rivals(gate_round))
+    disagreements = list(audit(run, gate_round))
     if not disagreements:
-        later = (hearing.decisions.get(working.seq), hearing.adoptions.get(working.seq))
-        seqs = [working.seq, *(record.seq for record in later if record)]
+        later = (gate_round.decisions.get(result.seq), gate_round.adoptions.get(result.seq))
+        seqs = [result.seq, *(record.seq for record in later if record)]
         text = "Working it out again from the cited events gives the same numbers and verdict."
         sections.append(Section("Check", text, seqs=seqs))
-    return Explanation(working.seq, _verdict(hearing, working, proposal), sections, disagreements)
+    return Explanation(result.seq, _verdict(gate_round, result, proposal), sections, disagreements)
 
 
 def proposal_section(run: Recording, proposal: Record[EditProposed]) -> Section:
@@ -45,38 +45,38 @@ def proposal_section(run: Recording, proposal: Record[EditProposed]) -> Section:
     return Section("Proposal", f"{text}.", diff=diff, seqs=[proposal.seq, *(c.seq for c in calls)])
 
 
-def _verdict(hearing: Hearing, working: Record[GateDecided], proposal: Record[EditProposed]) -> str:
-    decision = hearing.decisions.get(working.seq)
-    outcome = "adopted" if working.seq in hearing.adoptions else "rejected"
-    reason = _reason(hearing, working.data, proposal.data, outcome == "adopted")
+def _verdict(
+    gate_round: GateRound, result: Record[GateDecided], proposal: Record[EditProposed]
+) -> str:
+    decision = gate_round.decisions.get(result.seq)
+    outcome = "adopted" if result.seq in gate_round.adoptions else "rejected"
+    reason = _reason(gate_round, result.data, proposal.data, outcome == "adopted")
     if decision and decision.data.overridden:
         gate = "adopted" if decision.data.computed else "rejected"
-        reason = _reason(hearing, working.data, proposal.data, bool(decision.data.computed))
+        reason = _reason(gate_round, result.data, proposal.data, bool(decision.data.computed))
         forced = f"Edit {proposal.data.edit} was {outcome} by a fork's override."
         return f"{forced} The gate had {gate} it: {reason}."
     return f"Edit {proposal.data.edit} was {outcome}: {reason}."
 
 
-def _reason(hearing: Hearing, working: GateDecided, proposal: EditProposed, won: bool) -> str:
-    gain, threshold = working.gain or 0.0, working.threshold or 0.0
-    its_gain = f"its gain of {gain:.4g} over {len(working.pairs)} pairs"
+def _reason(gate_round: GateRound, result: GateDecided, proposal: EditProposed, won: bool) -> str:
+    gain, threshold = result.gain or 0.0, result.threshold or 0.0
+    its_gain = f"its gain of {gain:.4g} over {len(result.pairs)} pairs"
     passed = f"{its_gain} reached the threshold of {threshold:.4g}"
-    if working.rule == "none":
+    if result.rule == "none":
         passed = "no gate tested it"
-    eligible = [other.data for other in hearing.workings if other.data.eligible]
+    eligible = [other.data for other in gate_round.results if other.data.eligible]
     if proposal.problem:
         return f"it was never evaluated, because {proposal.problem}"
     if won:
         return passed + (f", and it ranked first of {len(eligible)}" if len(eligible) > 1 else "")
-    if working.rank == 1:
+    if result.rank == 1:
         return f"{passed}, but a fork forced a rival through"
-    if working.eligible:
+    if result.eligible:
         best = min(eligible, key=lambda other: other.rank or 0)
-        lead = (best.score or 0.0) - (working.score or 0.0)
+        lead = (best.score or 0.0) - (result.score or 0.0)
         how = f"by {lead:.3g} in score" if lead else "on a tie, which goes to the earlier edit"
-        return (
-            f"{passed}, but it ranked {working.rank} of {len(eligible)}, behind {best.edit} {how}"
-        )
+        return f"{passed}, but it ranked {result.rank} of {len(eligible)}, behind {best.edit} {how}"
     if gain < threshold:
         return f"{its_gain} missed the threshold of {threshold:.4g} by {threshold - gain:.4g}"
     if gain <= 0:
@@ -86,8 +86,8 @@ def _reason(hearing: Hearing, working: GateDecided, proposal: EditProposed, won:
     return f"{passed}, but Holm's method had stopped at a rival with a smaller p that failed"
 
 
-def _trials(run: Recording, working: GateDecided, decided_at: int) -> Section:
-    pairs = [run.get(seq, PairEvaluated) for seq in working.pairs]
+def _trials(run: Recording, result: GateDecided, decided_at: int) -> Section:
+    pairs = [run.get(seq, PairEvaluated) for seq in result.pairs]
     is_paired = all(pair.data.candidate_met == pair.data.incumbent_met for pair in pairs)
     rows: list[dict[str, object]] = []
     for pair in pairs:
@@ -98,29 +98,29 @@ def _trials(run: Recording, working: GateDecided, decided_at: int) -> Section:
         payoffs = {"candidate": trial.candidate, "incumbent": trial.incumbent}
         rows.append({"seq": pair.seq, **met, **payoffs, "gain": trial.candidate - trial.incumbent})
     text = "The edit's payoff against the incumbent's."
-    logged = run.events(PairEvaluated, start=working.proposal, at=decided_at)
-    if unweighed := sum(p.data.edit == working.edit and p.seq not in working.pairs for p in logged):
+    logged = run.events(PairEvaluated, start=result.proposal, at=decided_at)
+    if unweighed := sum(p.data.edit == result.edit and p.seq not in result.pairs for p in logged):
         text += f" {unweighed} more of its trials were logged, and not given to the gate."
     return Section("Trials", text, rows=rows)
 
 
-def _test(working: Record[GateDecided]) -> Section:
-    gate = working.data
+def _test(result: Record[GateDecided]) -> Section:
+    gate = result.data
     numbers = {"gain": gate.gain, "standard error": gate.standard_error, "p": gate.p_value}
     row = {name: value for name, value in numbers.items() if value is not None}
     if gate.threshold is not None:
         row["threshold"] = gate.threshold
     text = _RULES[gate.rule].format(margin=gate.margin, alpha=gate.alpha)
-    return Section(f"Gate: {gate.rule}", text, rows=[row] if row else [], seqs=[working.seq])
+    return Section(f"Gate: {gate.rule}", text, rows=[row] if row else [], seqs=[result.seq])
 
 
-def _rivals(hearing: Hearing) -> Section:
+def _rivals(gate_round: GateRound) -> Section:
     columns = ("edit", "gain", "threshold", "novelty", "score", "eligible", "rank")
     rows = [
-        {"seq": working.seq, **{name: getattr(working.data, name) for name in columns}}
-        for working in hearing.workings
+        {"seq": result.seq, **{name: getattr(result.data, name) for name in columns}}
+        for result in gate_round.results
     ]
-    weight = hearing.workings[0].data.novelty_weight
+    weight = gate_round.results[0].data.novelty_weight
     return Section(
         "Rivals", f"The eligible are ranked by z(gain) + {weight:g} × z(novelty).", rows=rows
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import raw_logs
+from viewer import workshop
 
 import simledger
 
@@ -200,7 +201,12 @@ def test_the_store_can_come_from_the_environment(cli, auction_file, monkeypatch)
 def test_scenarios_prints_settings_with_their_defaults(cli):
     listed = {each["name"]: each for each in cli("scenarios --format json").json}
     assert listed["skills"]["settings"]["gate"]["default"] == "holm"
-    assert "8 (rules: 32)" in cli("scenarios").out
+    shutil.copy(workshop.__file__, "w.py")
+    text = Path("w.py").read_text("utf-8")
+    Path("w.py").write_text(
+        text.replace("@scenario(", '@scenario(rules_defaults={"wage": 3}, '), "utf-8"
+    )
+    assert "10 (rules: 3)" in cli("scenarios w.py").out
 
 
 def test_starting_up_imports_nothing_heavy():

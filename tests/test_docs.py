@@ -3,6 +3,7 @@
 `sh` and `python` blocks run in order. A block with `title="FILE"` is written to that file.
 """
 
+import inspect
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
@@ -71,3 +73,18 @@ def test_every_link_leads_somewhere(page):
 def test_the_api_page_names_every_export():
     page = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in simledger.__all__ if not re.search(rf"`@?{name}\b", page)] == []
+
+
+def test_the_api_pages_signatures_are_the_real_ones():
+    blocks = BLOCK.findall((ROOT / "docs/api.md").read_text("utf-8"))
+    text = "".join(code for language, _, code in blocks if language == "text")
+    signatures = re.findall(r"^([\w.]+)\((.*?)\)$", text, re.MULTILINE | re.DOTALL)
+
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return [(each.name, each.default) for each in found if each.name != "self"]
+
+    assert signatures
+    for name, documented in signatures:
+        stub = eval(f"lambda {' '.join(documented.split())}: None")
+        assert parameters(stub) == parameters(attrgetter(name)(simledger)), name

@@ -13,8 +13,8 @@ GAINS = (0.04, 0, 0.02, 0.06, -0.02, 0.02, 0, 0.04)
 VECTORS = {"east": (1, 0), "north": (0, 1), "west": (-1, 0)}
 
 
-def hearing(gate, *rivals, texts=None, name="a"):
-    """Record one sitting of a gate. A rival is its gains, or None if it is malformed."""
+def gate_round(gate, *rivals, texts=None, name="a"):
+    """Record one round of a gate. A rival is its gains, or None if it is malformed."""
 
     @scenario(rules=lambda request: "Be bolder.")
     async def editing(run):
@@ -37,9 +37,9 @@ def hearing(gate, *rivals, texts=None, name="a"):
 
 
 def test_the_worked_example():
-    _, [margin] = hearing(Gate("margin", 0.005), GAINS, name="margin")
-    _, [normal] = hearing(Gate("normal", 0.005), GAINS, name="normal")
-    _, [holm] = hearing(Gate("holm", 0.005), GAINS, name="holm")
+    _, [margin] = gate_round(Gate("margin", 0.005), GAINS, name="margin")
+    _, [normal] = gate_round(Gate("normal", 0.005), GAINS, name="normal")
+    _, [holm] = gate_round(Gate("holm", 0.005), GAINS, name="holm")
     assert (margin.gain, margin.standard_error) == pytest.approx((0.02, 0.0092582), abs=1e-7)
     assert normal.threshold == pytest.approx(0.0202284, abs=1e-7)
     assert holm.p_value == pytest.approx(0.074612, abs=1e-6)
@@ -50,24 +50,24 @@ def test_the_worked_example():
 def test_holm_agrees_with_scipy(seed):
     draw = random.Random(seed)
     rivals = [[draw.gauss(0.9, 1) for _ in range(8)] for _ in range(3)]
-    run, workings = hearing(Gate("holm", 0.1), *rivals)
+    run, results = gate_round(Gate("holm", 0.1), *rivals)
     p_values = [stats.ttest_1samp(gains, 0.1, alternative="greater").pvalue for gains in rivals]
     adjusted = [
         max((3 - sorted(p_values).index(q)) * q for q in p_values if q <= p) for p in p_values
     ]
-    assert [w.p_value for w in workings] == pytest.approx(p_values)
-    assert [w.eligible for w in workings] == [p <= 0.05 for p in adjusted]
-    for working, gains, p in zip(workings, rivals, p_values, strict=True):
+    assert [w.p_value for w in results] == pytest.approx(p_values)
+    assert [w.eligible for w in results] == [p <= 0.05 for p in adjusted]
+    for result, gains, p in zip(results, rivals, p_values, strict=True):
         critical = stats.t.isf(0.05 / (3 - sorted(p_values).index(p)), 7)
-        assert working.threshold == pytest.approx(0.1 + critical * stats.sem(gains))
+        assert result.threshold == pytest.approx(0.1 + critical * stats.sem(gains))
     passed = [(sum(gains), f"e{n}") for n, gains in enumerate(rivals) if adjusted[n] <= 0.05]
     assert run.results["adopted"] == (max(passed)[1] if passed else None)
 
 
 def test_holm_stops_at_the_first_failure():
     gains = [gain + 0.0003 for gain in GAINS]  # p is 0.032: under 0.05, but over 0.05 / 2
-    run, workings = hearing(Gate("holm"), gains, gains)
-    assert [working.eligible for working in workings] == [False, False]
+    run, results = gate_round(Gate("holm"), gains, gains)
+    assert [result.eligible for result in results] == [False, False]
     assert "Holm's method had stopped" in simledger.why(run, "e1").verdict
 
 
@@ -85,23 +85,23 @@ def test_holm_stops_at_the_first_failure():
     ],
 )
 def test_when_all_gains_are_equal(gate, gain, adopted):
-    assert hearing(gate, [gain] * 3)[0].results["adopted"] == adopted
+    assert gate_round(gate, [gain] * 3)[0].results["adopted"] == adopted
 
 
 def test_ranking_weighs_novelty_and_ties_go_to_the_earlier_edit():
     rivals, texts = ([3.0], [2.9], [1.0]), ["east", "west", "north"]
-    run, workings = hearing(Gate("margin", novelty_weight=0.25), *rivals, texts=texts)
+    run, results = gate_round(Gate("margin", novelty_weight=0.25), *rivals, texts=texts)
     expected = stats.zscore([3, 2.9, 1]) + 0.25 * stats.zscore([0, 2, 1])
-    assert [working.score for working in workings] == pytest.approx(expected)
-    assert [working.rank for working in workings] == [2, 1, 3]
+    assert [result.score for result in results] == pytest.approx(expected)
+    assert [result.rank for result in results] == [2, 1, 3]
     assert "ranked 2 of 3, behind e1" in simledger.why(run, "e0").verdict
-    tied, _ = hearing(Gate("none"), None, [1.0], [1.0], name="b")
+    tied, _ = gate_round(Gate("none"), None, [1.0], [1.0], name="b")
     assert tied.results["adopted"] == "e1"
     assert "never evaluated, because it is blank" in simledger.why(tied, "e0").verdict
 
 
 def test_why_reads_like_a_referees_note(cli):
-    run, _ = hearing(Gate("normal", 0.005), GAINS, [0.5, 0.6])
+    run, _ = gate_round(Gate("normal", 0.005), GAINS, [0.5, 0.6])
     rejected, adopted = cli("why a e0").out, cli("why a e1").out
     assert (
         "rejected: its gain of 0.02 over 8 pairs missed the threshold of 0.02023 by 0.0002284"
@@ -138,14 +138,14 @@ def test_why_reads_like_a_referees_note(cli):
     ],
 )
 def test_a_forged_gate_fails_why_and_verify(cli, tag, change):
-    run, _ = hearing(Gate("normal", 0.005), GAINS, [0.5, 0.6])
+    run, _ = gate_round(Gate("normal", 0.005), GAINS, [0.5, 0.6])
     raw_logs.forge(run.path, run.seqs(tag)[-1], **change)
     assert "disagrees" in cli("why a e1", expect=1).out
     assert "gates" in cli("verify a", expect=1).out
 
 
 def test_what_if_reverses_an_adoption_or_a_rejection(cli):
-    hearing(Gate("margin"), [2.0], [1.0])
+    gate_round(Gate("margin"), [2.0], [1.0])
     undone = cli("why a e0 --what-if --name b --format json").json["what_if"]
     assert undone["comparison"]["results"] == {"adopted": ["e0", None]}
     assert "one sample" in cli("why a e1 --what-if --name c").out
@@ -159,7 +159,7 @@ def test_what_if_reverses_an_adoption_or_a_rejection(cli):
 
 def test_a_gate_refuses_too_few_pairs_and_repeated_ones():
     with pytest.raises(simledger.ScenarioFailed, match="2 or more pairs"):
-        hearing(Gate("holm"), [1.0])
+        gate_round(Gate("holm"), [1.0])
 
     @scenario
     async def padding(run):
@@ -187,7 +187,7 @@ def test_an_audit_shows_trials_left_out_and_an_adoption_against_the_verdict():
 
 @pytest.mark.parametrize("tag", ["pair.evaluated", "edit.proposed"])
 def test_a_gate_must_cite_what_it_weighed(tag):
-    run, _ = hearing(Gate("margin"), [1.0], [2.0])
+    run, _ = gate_round(Gate("margin"), [1.0], [2.0])
     events = raw_logs.read(run.path)
     for seq in run.seqs("gate.decided"):
         events[seq]["causes"].remove(run.seqs(tag)[0])
@@ -197,6 +197,6 @@ def test_a_gate_must_cite_what_it_weighed(tag):
 
 def test_a_malformed_rival_changes_no_threshold_and_no_score():
     rivals = ([0.5, 0.6, 0.7], [0.1, 0.3, 0.2])
-    _, alone = hearing(Gate("holm"), *rivals)
-    _, (_, *beside) = hearing(Gate("holm"), None, *rivals, name="b")
+    _, alone = gate_round(Gate("holm"), *rivals)
+    _, (_, *beside) = gate_round(Gate("holm"), None, *rivals, name="b")
     assert [(w.threshold, w.score) for w in beside] == [(w.threshold, w.score) for w in alone]

@@ -1,5 +1,6 @@
 """The command line. Data goes to stdout; progress and errors go to stderr."""
 
+import io
 import os
 import signal
 import subprocess
@@ -64,6 +65,9 @@ def start() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows is cp1252, which cannot hold most of what a model may write.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(prog_name="simledger")
     except SimledgerError as error:

@@ -27,9 +27,20 @@ _ELSEWHERE = {
     "href": re.compile(r"(?!#|data:image/(png|jpeg|gif|webp);)"),
     **dict.fromkeys(("fill", "stroke", "style"), re.compile(r"(?is).*(url\((?!#)|\\)")),
 }
+# Vega draws a line of one point as a path of no length, which does not show.
+_LONE_POINT = re.compile(r'(<path d="M[-\d.,e]+)Z"((?:(?!linecap)[^>])*?) stroke-width="[\d.]+"')
+# On a short axis Vega puts ticks between whole numbers, and "d" rounds their labels to 0 1 1 2 2.
+_IS_FRACTION = "datum.value % 1 != 0"
+_WHOLE_TICKS = {
+    "labelExpr": f"{_IS_FRACTION} ? '' : format(datum.value, 'd')",
+    **{
+        key: {"condition": {"test": _IS_FRACTION, "value": 0}, "value": 1}
+        for key in ("tickOpacity", "gridOpacity")
+    },
+}
 _NO_URLS = "a figure may not load or link to a URL. Put its data and images in the chart"
 
-_one_at_a_time = threading.Lock()  # Altair's theme and row limit are global
+_one_at_a_time = threading.Lock()  # Altair's theme, row limit and property setters are global
 
 
 class FigureFailed(SimledgerError):
@@ -49,26 +60,27 @@ class Figure:
 
     def svg(self) -> str:
         try:
-            return svg_of(self.chart())
+            with _one_at_a_time:
+                return _svg_of(self.chart())
         except Exception as error:
             problem = f"The figure {self.name!r} cannot be drawn. {in_words(error)}"
             raise FigureFailed(problem) from error
 
 
-def svg_of(chart: "TopLevelMixin") -> str:
+def _svg_of(chart: "TopLevelMixin") -> str:
     import altair
     import vl_convert
 
     if not isinstance(chart, altair.TopLevelMixin):
         raise TypeError(f"its function gave a {type(chart).__name__}, not an Altair chart")
-    with _one_at_a_time, altair.theme.enable("none"), altair.data_transformers.disable_max_rows():
+    with altair.theme.enable("none"), altair.data_transformers.disable_max_rows():
         spec = _drawable(chart.to_dict(validate=False))
         svg = vl_convert.vegalite_to_svg(spec, config=THEME, allowed_base_urls=[])
     for element in ElementTree.fromstring(svg).iter():
         for name, value in element.items():
             if (pattern := _ELSEWHERE.get(name.rpartition("}")[2])) and pattern.match(value):
                 raise ValueError(_NO_URLS)
-    return svg
+    return _LONE_POINT.sub(r'\1h0.01"\2 stroke-linecap="round" stroke-width="7"', svg)
 
 
 def converted(svg: str, format: str) -> bytes:
@@ -84,6 +96,8 @@ def _drawable(spec: Any, in_rows: bool = False) -> Any:
     match spec:
         case {"data": {"url": _}} if not in_rows:
             raise ValueError(_NO_URLS)
+        case {"axis": {"format": "d"} | {"tickMinStep": 1} as axis} if not in_rows:
+            return {**_drawable({**spec, "axis": None}), "axis": _WHOLE_TICKS | _drawable(axis)}
         case dict():
             return {
                 _drawable(key): _drawable(value, in_rows or key in ("datasets", "values"))

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,8 @@ from simledger.events.shared import AdviceAdopted, AgentBorn, DecisionMade, Edit
 from simledger.projections.usage import Usage
 from simledger.registry import ScenarioName, scenario_at_hand, with_projections
 from simledger.replay.checks import verify_run
+from simledger.replay.decisions import reversal_of
+from simledger.replay.differences import flattened
 from simledger.replay.explanation import Explanation
 from simledger.replay.recording import Recording
 from simledger.replay.store import RunName, Store, StorePath
@@ -25,6 +28,7 @@ from simledger.reporting import study_figures
 from simledger.reporting.drawing import Figure, FigureFailed
 from simledger.reporting.faults import blaming
 from simledger.reporting.html import environment
+from simledger.reporting.values import brief
 from simledger.studies import Study, find_study
 
 MAX_EXPLAINED = 2000
@@ -50,6 +54,35 @@ class RunSubject:
     @property
     def why_no_figures(self) -> str:
         return self.why_no_scenario or "Declare some with @scenario(figures={NAME: FUNCTION})."
+
+    @property
+    def money_unit(self) -> str:
+        return self.scenario.money_unit if self.scenario else ""
+
+    def settings(self) -> dict[str, Any]:
+        """As given, and with what the scenario chose for those left unset."""
+        given, chosen = self.run.started.config, dict[str, Any]()
+        if self.scenario and self.scenario.settings_in_force:
+            with suppress(SimledgerError), blaming("Its settings"):  # they then show as unset
+                chosen |= self.scenario.settings_in_force(self.run)
+        return {key: chosen.get(key) if value is None else value for key, value in given.items()}
+
+    def changes(self) -> list[tuple[int | None, str]]:
+        """What a fork did differently, in words, each with the event that it changed."""
+        run, found = self.run, list[tuple[int | None, str]]()
+        for seq in run.started.flips:
+            if run.is_a(seq, DecisionMade) and run.get(seq, DecisionMade).data.overridden:
+                found.append((seq, f"What if {reversal_of(run, seq, is_done=True)}"))
+        if origin := run.started.parent:
+            if origin.reply and origin.reply[0] < len(run):
+                found.append((origin.reply[0], f"What if {reversal_of(run, *origin.reply)}"))
+            for key, value in flattened(origin.settings):
+                found.append((None, f"{key} was set to {brief(value)}."))
+            if origin.at is not None and not origin.reply and origin.flip is None:
+                found.append((None, f"It shares its parent's history up to event {origin.at}."))
+        for seq, _ in run.started.reseeds:
+            found.append((None, f"After event {seq} it draws anew, as one sample of a what-if."))
+        return found
 
     def figures(self) -> dict[str, Figure]:
         declared = self.scenario.figures if self.scenario else {}
@@ -81,6 +114,7 @@ class RunSubject:
             "run_report.html",
             self,
             run=run,
+            subject=self,
             summary=run.summary(),
             about=scenario and (getdoc(scenario.function) or "").partition("\n")[0],
             why_not=why_not,
@@ -144,7 +178,7 @@ def subject_of(
     return RunSubject.of(Store(store).open(name), scenario)  # type: ignore[arg-type]
 
 
-def _rendered(template: str, subject: RunSubject | StudySubject, **context: Any) -> str:
+def _rendered(template: str, subject: RunSubject | StudySubject, /, **context: Any) -> str:
     figures = [(figure, *_embedded(figure)) for figure in subject.figures().values()]
     return environment().get_template(template).render(context, name=subject.name, figures=figures)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from simledger.events.encoding import encode
@@ -14,6 +14,7 @@ _ENTRY_LIMITS = (2000, 400, 100, 40, 12, 4)
 _MAX_COLUMNS = 40
 _LONGEST_ROW_OF_NUMBERS = 12
 _SHADES = 8
+_IMAGE_STARTS = {"iVBOR": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]*", re.ASCII)
 
 
@@ -41,8 +42,9 @@ def layout_of(value: dict[str, Any] | list[Any], limit: int) -> Layout:
     if all(isinstance(item, dict | list) for item in items) and any(items):
         if grid := _grid(entries, more):
             return grid
-        if all(layout_of(item, limit).kind == "heat" for item in items if item):
-            return Layout("panels", entries, more)
+        panels = [layout_of(item, limit) for item in items if item]
+        if all(panel.kind == "heat" for panel in panels):
+            return Layout("panels", entries, more, largest=max(each.largest for each in panels))
     return Layout("fields", entries, more)
 
 
@@ -76,6 +78,23 @@ def shown(value: Any) -> str:
 def brief(value: Any, length: int = 160) -> str:
     line = " ".join(shown(value)[: length * 4].split())
     return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
+def told_apart(pair: tuple[Any, Any], length: int = 300) -> list[str]:
+    """Two unequal values, each in enough detail that they read differently."""
+    texts = [brief(side, length) for side in pair]
+    if texts[0] != texts[1]:
+        return texts
+    texts = [encode(side).decode().replace(" ", "\N{NO-BREAK SPACE}") for side in pair]
+    alike = takewhile(lambda both: both[0] == both[1], zip(*texts, strict=False))
+    start = max(len(list(alike)) - length // 2, 0)
+    return ["…" * bool(start) + text[start : start + length] for text in texts]
+
+
+def stored_image(base64: str) -> str | None:
+    """An `image.stored` as an address. Its first bytes give its format."""
+    kind = next((kind for start, kind in _IMAGE_STARTS.items() if base64.startswith(start)), "")
+    return image_in({"image_url": {"url": f"data:image/{kind};base64,{base64}"}})
 
 
 def image_in(part: Any) -> str | None:

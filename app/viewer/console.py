@@ -33,7 +33,7 @@ _ELSEWHERE = "`simledger sql` has no such limit."
 _one_at_a_time = threading.Lock()
 
 
-class Question(msgspec.Struct):
+class Query(msgspec.Struct):
     sql: str
     store: str
     runs: list[str]
@@ -50,12 +50,12 @@ class Answer(msgspec.Struct):
 
 
 def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
-    question = msgspec.json.encode(Question(sql, store, runs, scenario, MAX_QUERY_S))
+    query = msgspec.json.encode(Query(sql, store, runs, scenario, MAX_QUERY_S))
     with _one_at_a_time, TemporaryDirectory(prefix="simledger-") as scratch:
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-m", __name__],
-                input=question,
+                input=query,
                 stdout=subprocess.PIPE,
                 # Each of numpy's threads would reserve memory that counts against the limit.
                 env=os.environ | {"TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"},
@@ -70,16 +70,16 @@ def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
     return Answer(problem="The query's process ended early. See the viewer's terminal.")
 
 
-def _answer(question: Question) -> Answer:
+def _answer(query: Query) -> Answer:
     from duckdb import OutOfMemoryException, PermissionException, StatementType
 
-    with api.database(question.store, question.runs or None, question.scenario) as database:
+    with api.database(query.store, query.runs or None, query.scenario) as database:
         database.connection.execute(
             f"SET threads = 2; SET memory_limit = '{MAX_MEMORY_BYTES // 2}B';"
             f"SET max_temp_directory_size = '{MAX_MEMORY_BYTES}B'"
         )
-        with database.confined(question.sql) as sql:
-            _start_limits(question.limit_s)
+        with database.confined(query.sql) as sql:
+            _start_limits(query.limit_s)
             connection = database.connection
             kinds = [statement.type for statement in connection.extract_statements(sql)]
             if kinds not in ([StatementType.SELECT], [StatementType.MULTI]):  # a PIVOT is MULTI
@@ -118,7 +118,7 @@ if __name__ == "__main__":
     with redirect_stdout(sys.stderr):  # a scenario's file may print as it loads
         try:
             with blaming("Building a view"):
-                answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Question))
+                answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Query))
         except SimledgerError as error:
             answer = Answer(problem=str(error)[:MAX_CELL_LENGTH])
     sys.stdout.buffer.write(msgspec.json.encode(answer))

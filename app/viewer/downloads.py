@@ -1,13 +1,17 @@
-"""Figures and reports as files, for a run or a study alike."""
+"""Figures, reports and packs as files."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from textwrap import wrap
 from urllib.parse import quote
 
 from fastapi import Response
 
+import simledger
 from simledger.events.errors import unknown
 from simledger.reporting.drawing import MEDIA_TYPES, FigureFailed, converted
 from simledger.reporting.subjects import RunSubject, StudySubject
+from simledger.studies import Study
 from simledger.viewer.pages import page
 
 
@@ -33,6 +37,12 @@ def figure_file(
 
 def report_file(subject: RunSubject | StudySubject) -> Response:
     return _file(subject.report().encode(), f"{subject.name}.html", "text/html")
+
+
+def pack_file(study: Study) -> Response:
+    with TemporaryDirectory(prefix="simledger-") as scratch:
+        path = simledger.pack(study, Path(scratch, f"{study.name}.tar.zst"))
+        return _file(path.read_bytes(), path.name, "application/zstd")
 
 
 def _file(content: bytes, name: str, media_type: str) -> Response:

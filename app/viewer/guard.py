@@ -1,7 +1,9 @@
-"""Keeps other sites in the same browser from reading the viewer or putting it to work."""
+"""Keeps other accounts on the machine, and other sites in the browser, out of the viewer."""
 
 import re
+import secrets
 from collections.abc import Awaitable, Callable
+from hashlib import sha256
 
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
@@ -24,13 +26,21 @@ _HEADERS = {
 
 async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
     host = request.headers.get("host", "")
+    token = request.app.state.token
+    cookie = f"simledger-{sha256(token.encode()).hexdigest()[:8]}"  # one for each viewer
+    offered = request.query_params.get("token") or request.cookies.get(cookie, "")
+    is_known = secrets.compare_digest(offered.encode(), token.encode())
     response: Response
     if not _LOOPBACK.fullmatch(host):  # a site that has pointed its own name at this machine
         response = PlainTextResponse("Open the viewer at 127.0.0.1 or localhost.", 421)
     elif _is_from_elsewhere(request, f"http://{host}"):
         response = page("elsewhere.html", 403)
-    else:
+    elif is_known or request.url.path.startswith(("/static/", "/style.css")):
         response = await answer(request)
+    else:
+        response = page("locked.html", 403)
+    if is_known and "token" in request.query_params:
+        response.set_cookie(cookie, token, httponly=True, samesite="strict")
     response.headers.update(_HEADERS)
     return response
 

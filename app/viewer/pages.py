@@ -8,18 +8,19 @@ from urllib.parse import quote, urlencode
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
-from simledger.reporting.html import environment
-from simledger.viewer.run_cache import RunCache
+from simledger.reporting.html import environment, linking
+from simledger.viewer.run_cache import RunCache, Snapshot
 
+NAMES_TIMEOUT_S = 0.5
 TEMPLATES = Path(__file__).with_name("templates")
 
 
-async def _shelf_of(request: Request) -> RunCache:
+async def _cache_of(request: Request) -> RunCache:
     cache: RunCache = request.app.state.cache
     return cache
 
 
-TheCache = Annotated[RunCache, Depends(_shelf_of)]
+TheCache = Annotated[RunCache, Depends(_cache_of)]
 
 
 def address(*parts: object, query: Mapping[str, Any] | None = None, **more: Any) -> str:
@@ -34,3 +35,13 @@ def address(*parts: object, query: Mapping[str, Any] | None = None, **more: Any)
 def page(template: str, status_code: int = 200, /, **context: Any) -> HTMLResponse:
     html = environment(TEMPLATES).get_template(template).render(context, address=address)
     return HTMLResponse(html, status_code)
+
+
+def run_page(template: str, cache: RunCache, shot: Snapshot, **context: Any) -> HTMLResponse:
+    """Every agent's name is a link. A long log's page does not wait for the names."""
+    name, agents = shot.run.name, shot.agents.within(NAMES_TIMEOUT_S)
+    origin = shot.run.started.parent
+    context |= {"name": name, "run": shot.run, "summary": shot.summary, "subject": shot.subject}
+    context |= {"parent": origin and cache.name_of(origin.head), "study": cache.study_of(name)}
+    with linking(agents or (), lambda agent: address("runs", name, "agent", id=agent)):
+        return page(template, is_loading=agents is None, **context)

@@ -1,15 +1,17 @@
 """The runs and studies that the viewer may show. A run comes only once its chain is checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.journal import Receipt
+from simledger.engine.gateway.journal import JOURNAL, Receipt
 from simledger.events.chain import checked_lines
-from simledger.events.errors import BadInput, SimledgerError, unknown
+from simledger.events.core import RunFinished
+from simledger.events.errors import BadInput, DamagedLog, SimledgerError, unknown
 from simledger.events.event import Record
 from simledger.events.index import stamp_of
 from simledger.events.log import decoder_of
@@ -17,12 +19,17 @@ from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
 from simledger.projections.usage import Usage
 from simledger.registry import find
+from simledger.replay.labels import MARK
+from simledger.replay.metadata import METADATA
+from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.reporting.subjects import RunSubject
 from simledger.studies import Study, load_study, study_names
+from simledger.studies.what_ifs import Effect, Effects
+from simledger.viewer.agents import Agents
+from simledger.viewer.background import Loader, Loading
 from simledger.viewer.checkpoints import Checkpoints
-from simledger.viewer.readings import Reading, Readings
 
 _FRESHER_WITHIN_S = 0.2
 
@@ -34,6 +41,11 @@ class Snapshot:
         self.run = run
         self._summary = run.summary()  # checks the chain
         self._stamp = stamp
+        if self._summary["status"] == "stopped" and _has_torn_ending(run):
+            raise DamagedLog(
+                f"{run.name} is damaged: its last line, which ends the run, is cut short. Restore "
+                "the log from a copy. If the run was killed just then, use `simledger resume`."
+            )
         self._trusted = trusted if trusted and trusted.name == run.started.scenario else None
         self.states = Checkpoints(run)
         self.drawn: dict[str, str] = {}
@@ -60,9 +72,13 @@ class Snapshot:
         return known
 
     @cached_property
-    def usage(self) -> Reading[dict[str, Any]]:
+    def agents(self) -> Loading[Agents]:
+        return Loading(lambda: Agents(self.run))
+
+    @cached_property
+    def usage(self) -> Loading[dict[str, Any]]:
         """Totals over every call, which a page of a long run need not wait for."""
-        return Reading(lambda: self.states.state(Usage, len(self.run) - 1))
+        return Loading(lambda: self.states.state(Usage, len(self.run) - 1))
 
     @cached_property
     def receipts(self) -> dict[tuple[str, int], Receipt]:
@@ -74,6 +90,8 @@ class RunCache:
         self, store: StorePath = None, runs: Sequence[str] = (), scenario: str | None = None
     ) -> None:
         """With `runs`, it holds only those. `scenario` is code that the user trusts."""
+        if len(runs) == 1 and Path(runs[0]).is_file() and kind_of(Path(runs[0])) == "study":
+            store, runs = runs[0], ()
         self.store, self.scenario = Store(store), scenario
         opened = {source: self.store.open(source) for source in runs}
         self._given = {run.name: run for run in opened.values()}
@@ -81,7 +99,7 @@ class RunCache:
         if len(self._given) < len(opened):
             raise BadInput("Two of those runs have one name. Rename one.")
         self._trusted = None if scenario is None else find(scenario)
-        self._runs, self._studies = Readings[Snapshot](), Readings[Study]()
+        self._runs, self._studies = Loader[Snapshot](), Loader[Study]()
 
     def names(self) -> list[str]:
         return list(self._given) or self.store.names()
@@ -94,27 +112,47 @@ class RunCache:
         return [] if self._given else study_names(self.store.path)
 
     def open(self, name: str) -> Snapshot:
-        return self.within(name, _FRESHER_WITHIN_S) or self._reading(name).future.result()
+        return self.within(name, _FRESHER_WITHIN_S) or self._runs.current(*self._run_load(name))
 
-    def within(self, name: str, patience_s: float) -> Snapshot | None:
-        """The run, unless its check takes longer. With no patience, no first check begins."""
-        if not patience_s and name not in self._runs:
+    def within(self, name: str, timeout_s: float) -> Snapshot | None:
+        """The run, unless its check takes longer. With no time to wait, no first check begins."""
+        if not timeout_s and name not in self._runs:
             return None
-        reading = self._reading(name)
-        if shot := reading.within(patience_s):
+        loading = self._runs.start(*self._run_load(name))
+        if shot := loading.within(timeout_s):
             return shot
         # A writer only appends, so what was checked before still stands.
-        is_live = reading.earlier and reading.earlier.run.status == "running"
-        return reading.earlier if is_live else None
+        is_live = loading.earlier and loading.earlier.run.status == "running"
+        return loading.earlier if is_live else None
 
-    def study(self, name: str) -> Reading[Study]:
-        if name not in self.studies():
-            raise unknown("study", name, self.studies())
-        unread = load_study(name, store=self.store.path)
-        runs = [cell.run for cell in unread.manifest.cells if cell.run in self.store]
-        logs = [stamp_of(self._unread(run).path) for run in runs]
-        stamp = (unread.manifest, unread.folder.is_running(), logs)
-        return self._studies.of(name, stamp, partial(self._read_study, unread, runs))
+    def name_of(self, head: str) -> str | None:
+        """The run whose log ends in this hash."""
+        return next((n for n in self.names() if _ends_in(self._unread(n), head)), None)
+
+    def study_of(self, run: str) -> str | None:
+        name, comma, _ = run.partition(",")
+        return name if comma and name in self.studies() else None
+
+    def loading_study(self, name: str) -> Loading[Study]:
+        return self._studies.start(*self._study_load(name))
+
+    def study(self, name: str) -> Study:
+        was_running = self._unread_study(name).folder.is_running()
+        study = self._studies.current(*self._study_load(name))
+        # If the sweep ended meanwhile, the cells just read may not be its last.
+        return self.study(name) if was_running and not study.folder.is_running() else study
+
+    def effects_in(self, run: Recording) -> dict[int, list[tuple[Study, Effect]]]:
+        """What the store's what-ifs have measured, by the event that each one changed."""
+        found: dict[int, list[tuple[Study, Effect]]] = {}
+        for name in self.studies():
+            with suppress(SimledgerError):  # the list of studies reports it
+                changes = self._unread_study(name).manifest.interventions
+                if any(change.head == run.head for change in changes):
+                    study = self.study(name)
+                    for effect in Effects.of(study).ranking:
+                        found.setdefault(effect.seq, []).append((study, effect))
+        return found
 
     def first_events(self, name: str, count: int) -> list[Record[dict[str, Any]]]:
         """The start of a chain can be checked by itself, however long the rest is."""
@@ -130,16 +168,51 @@ class RunCache:
             raise unknown("run", name, self.names())
         return self.store.open(name)
 
-    def _reading(self, name: str) -> Reading[Snapshot]:
+    def _unread_study(self, name: str) -> Study:
+        if name not in self.studies():
+            raise unknown("study", name, self.studies())
+        return load_study(name, store=self.store.path)
+
+    def _run_load(self, name: str) -> tuple[str, object, Callable[[], Snapshot]]:
         run = self._unread(name)
-        stamp = stamp_of(run.path)
-        return self._runs.of(name, stamp, partial(Snapshot, run, stamp, self._trusted))
+        return name, _stamps_of(run), partial(Snapshot, run, stamp_of(run.path), self._trusted)
+
+    def _study_load(self, name: str) -> tuple[str, object, Callable[[], Study]]:
+        unread = self._unread_study(name)
+        is_running = unread.folder.is_running()
+        runs = [cell.run for cell in unread.manifest.cells if cell.run in self.store]
+        labellings = [each for each in self.names() if MARK in each]
+        files = [_stamps_of(self._unread(run)) for run in (*runs, *labellings)]
+        return name, (unread.manifest, is_running, files), partial(self._read_study, unread, runs)
 
     def _read_study(self, unread: Study, runs: list[str]) -> Study:
         checked = {}
         for name in runs:
             with suppress(SimledgerError):  # the study reports it
-                checked[name] = self._reading(name).future.result().run
-        study = Study(unread.folder, checked)
+                checked[name] = self._runs.current(*self._run_load(name)).run
+        study = Study(unread.folder, checked, scenario=self.scenario)
         len(study.cells)  # reads them all
         return study
+
+
+def _stamps_of(run: Recording) -> list[object]:
+    """The journal changes the cost, and `run.json` the reason for a stop, with no new event."""
+    stamps: list[object] = [stamp_of(run.path)]
+    for name in (JOURNAL, METADATA) if run.folder else ():
+        with suppress(FileNotFoundError):
+            stamps.append(stamp_of(run.path.with_name(name)))
+    return stamps
+
+
+def _has_torn_ending(run: Recording) -> bool:
+    with run.path.open("rb") as file:
+        file.seek(run.index.offsets[-1])
+        line = file.readline()
+    return not line.endswith(b"\n") and f'"type":"{RunFinished.tag}"'.encode() in line[:80]
+
+
+def _ends_in(run: Recording, head: str) -> bool:
+    ending = f'{head}"}}\n'.encode()
+    with run.path.open("rb") as file:
+        file.seek(max(run.path.stat().st_size - len(ending), 0))
+        return file.read() == ending

@@ -1,23 +1,27 @@
 """The pages of one run: its overview, timeline, events and state."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import NonNegativeInt
 
-from simledger.events.core import LlmCalled
-from simledger.events.errors import unknown
+from simledger.engine.gateway.models import Model
+from simledger.engine.gateway.requests import DEFAULT_ROLE
+from simledger.events.core import LlmCalled, MessageAdded
+from simledger.events.errors import BadInput, unknown
 from simledger.projections.projection import Projection
 from simledger.projections.usage import Usage
+from simledger.replay.decisions import decision_behind
+from simledger.replay.labels import labellings_of
 from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
 from simledger.reporting.faults import CodeFailed
 from simledger.viewer.downloads import figure_file, report_file
-from simledger.viewer.pages import TheCache, address, page
-from simledger.viewer.run_cache import RunCache, Snapshot
+from simledger.viewer.pages import TheCache, address, page, run_page
+from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Filter, page_of
 
 CHECK_PATIENCE_S = 0.5
@@ -31,7 +35,7 @@ def overview(name: str, cache: TheCache) -> Response:
     if not (shot := cache.within(name, CHECK_PATIENCE_S)):
         return _while_checking(cache, name)
     usage = shot.usage.within(CHECK_PATIENCE_S)
-    return _run_page("overview.html", shot, usage=usage, subject=shot.subject)
+    return run_page("overview.html", cache, shot, usage=usage)
 
 
 @router.get("/events")
@@ -41,14 +45,19 @@ def timeline(
     type: str = "",
     actor: str = "",
     text: str = "",
+    label: str = "",
     cites: NonNegativeInt | None = None,
     start: Annotated[NonNegativeInt, Query(alias="from")] = 0,
     before: NonNegativeInt | Literal["end"] | None = None,
 ) -> Response:
-    filter = Filter(type, actor.strip(), text, cites)
-    is_first_page = filter == Filter() and not start and before is None
+    given = {"type": type, "actor": actor, "text": text, "label": label, "cites": cites}
+    is_first_page = set(given.values()) <= {"", None} and not start and before is None
     if not (shot := cache.within(name, CHECK_PATIENCE_S) if is_first_page else cache.open(name)):
         return _while_checking(cache, name)
+    labels = _labels_of(shot.run)
+    if label and label not in labels:
+        raise unknown("label", label, labels)
+    filter = Filter(type, actor.strip(), text, cites, labels.get(label))
     if before is None:
         found = page_of(shot.run, filter, start if cites is None else max(start, cites + 1))
     else:
@@ -56,7 +65,9 @@ def timeline(
             shot.run, filter, len(shot.run) if before == "end" else before, backward=True
         )
     counts = {tag: len(seqs) for tag, seqs in sorted(shot.run.index.seqs_by_type.items())}
-    return _run_page("timeline.html", shot, found=found, filter=asdict(filter), counts=counts)
+    return run_page(
+        "timeline.html", cache, shot, found=found, filter=given, counts=counts, labels=labels
+    )
 
 
 @router.get("/events/{seq:int}.json")
@@ -73,9 +84,18 @@ def event(name: str, seq: int, cache: TheCache) -> Response:
     sections = explanation.sections
     if not shot.subject.explains(record.type):  # the page has its own form of the general ones
         sections = [] if call else [s for s in sections if s.title not in ("Event", "Causes")]
-    return _run_page(
+    message = run.message(run.get(seq, MessageAdded)) if run.is_a(seq, MessageAdded) else None
+    measured = cache.effects_in(run)
+    with suppress(BadInput):  # most events follow from no decision
+        measured[seq] = measured.get(seq) or measured.get(decision_behind(run, seq).seq, [])
+    return run_page(
         "event.html",
+        cache,
         shot,
+        message=message,
+        provider=call and _provider_of(run, call),
+        labels=[text for text, calls in _labels_of(run).items() if seq in calls] if call else [],
+        measured=measured.get(seq, []),
         event=record,
         explanation=explanation,
         sections=sections,
@@ -88,7 +108,13 @@ def event(name: str, seq: int, cache: TheCache) -> Response:
 
 @router.get("/why")
 def why(name: str, subject: str, cache: TheCache) -> Response:
-    seq = seq_of(cache.open(name).run, subject.strip().removeprefix("#"))
+    shot, subject = cache.open(name), subject.strip().removeprefix("#")
+    try:
+        seq = seq_of(shot.run, subject)
+    except BadInput:
+        if not (agent := shot.agents.future.result().named(subject)):
+            raise
+        return RedirectResponse(address("runs", name, "agent", id=agent))
     return RedirectResponse(address("runs", name, "events", seq))
 
 
@@ -112,8 +138,8 @@ def state(
     except CodeFailed as error:  # the slider and the other projections still work
         shown = {"state": None, "problem": str(error)}
     changes = _changes_around(shot.run, kind, moment.seq)
-    return _run_page(
-        "state.html", shot, known=known, kind=kind, event=moment, changes=changes, **shown
+    return run_page(
+        "state.html", cache, shot, known=known, kind=kind, event=moment, changes=changes, **shown
     )
 
 
@@ -140,5 +166,20 @@ def _while_checking(cache: RunCache, name: str) -> Response:
     return page("checking.html", name=name, events=cache.first_events(name, PAGE_EVENTS))
 
 
-def _run_page(template: str, shot: Snapshot, **context: Any) -> Response:
-    return page(template, name=shot.run.name, run=shot.run, summary=shot.summary, **context)
+def _labels_of(run: Recording) -> dict[str, set[int]]:
+    """The calls that have each label, as "NAME: VALUE"."""
+    found: dict[str, set[int]] = {}
+    for labelling in labellings_of(run):
+        if labelling.log.ending == "finished" and labelling.covers(run):
+            for label in labelling.labels(run):
+                text = f"{labelling.name}: {label.value or '(no label)'}"
+                found.setdefault(text, set()).add(label.call_seq)
+    return dict(sorted(found.items()))
+
+
+def _provider_of(run: Recording, call: LlmCalled) -> str | None:
+    model = Model.logged(run.started, call.role)
+    if model.provider or not model.is_served or not run.metadata:
+        return model.provider
+    role = call.role if call.role in run.started.models else DEFAULT_ROLE
+    return run.metadata.endpoints.get(role, run.metadata.endpoint)

@@ -3,11 +3,12 @@
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from simledger.events.core import LlmCalled, MessageAdded
 from simledger.events.encoding import encode
 from simledger.events.event import Record
 from simledger.events.log import Log, decoder_of
@@ -15,40 +16,69 @@ from simledger.events.log import Log, decoder_of
 PAGE_EVENTS = 100
 PATIENCE_S = 0.7
 BLOCK_BYTES = 2**18
+# A call cites its prompt, and a message may cite an earlier one for its text.
+_TEXT_ELSEWHERE = re.compile(rb'"(prompt|same_as|base)"\s*:\s*\d')
 
 Event = Record[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Filter:
+    """`actor` and `text` match in any letter case, and `text` with any spacing."""
+
     type: str = ""
     actor: str = ""
-    text: str = ""  # anywhere in the data, in any letter case
+    text: str = ""
     cites: int | None = None
+    among: Collection[int] | None = None
+    # By message: whether the text is in it, or in an earlier message of its conversation.
+    _was_told: dict[int, bool] = field(default_factory=dict)
 
     @cached_property
-    def needles(self) -> list[bytes]:
-        """What the line of every match holds. Looking for bytes is far quicker than decoding."""
-        return [_needle(word) for word in (self.actor, self.text) if word]
+    def phrase(self) -> str:
+        return _normal(self.text)
 
     @cached_property
     def citing(self) -> re.Pattern[bytes]:
         return re.compile(rb'"causes"\s*+:\s*+\[(?:[\d\s]++,)*?\s*+%d\b' % (self.cites or 0))
 
     def may_be_in(self, lines: bytes) -> bool:
+        """Looking for bytes is far quicker than decoding."""
         if self.cites is not None and not (
             b"%d" % self.cites in lines and self.citing.search(lines)
         ):
             return False
-        folded = _folded(lines) if self.needles else b""
-        return all(needle in folded for needle in self.needles)
+        words = [self.actor] if _TEXT_ELSEWHERE.search(lines) else [self.actor, *self.text.split()]
+        folded = _folded(lines) if any(words) else b""
+        return all(_folded(encode(word)[1:-1]) in folded for word in words)
 
-    def admits(self, event: Event) -> bool:
+    def admits(self, log: Log, event: Event) -> bool:
         return (
-            self.actor in ("", event.actor)
+            (not self.actor or self.actor.casefold() == (event.actor or "").casefold())
             and (self.cites is None or self.cites in event.causes)
-            and (not self.text or _needle(self.text) in _folded(encode(event.data)))
+            and (self.among is None or event.seq in self.among)
+            and (not self.phrase or self._has_phrase(log, event))
         )
+
+    def _has_phrase(self, log: Log, event: Event) -> bool:
+        if event.type == MessageAdded.tag:
+            return self._is_in(log.message(log.get(event.seq, MessageAdded)))
+        if self._is_in(event.data):
+            return True
+        return event.type == LlmCalled.tag and self._is_in_prompt(log, event.data.get("prompt"))
+
+    def _is_in_prompt(self, log: Log, seq: int | None) -> bool:
+        unread = []
+        while seq is not None and seq not in self._was_told:
+            unread.append(record := log.get(seq, MessageAdded))
+            seq = record.causes[0] if record.causes else None
+        was_told = seq is not None and self._was_told[seq]
+        for record in reversed(unread):
+            was_told = self._was_told[record.seq] = was_told or self._is_in(log.message(record))
+        return was_told
+
+    def _is_in(self, data: dict[str, Any]) -> bool:
+        return any(self.phrase in _normal(f"{path} {leaf}") for path, leaf in _leaves(data))
 
 
 @dataclass(frozen=True)
@@ -105,12 +135,24 @@ def _matches(log: Log, filter: Filter, block: range, backward: bool) -> Iterator
     if filter.may_be_in(lines):
         for seq in seqs[::-1] if backward else seqs:
             line = lines[offsets[seq] - first : offsets[seq + 1] - first]
-            if filter.may_be_in(line) and filter.admits(event := decode(line)):
+            if filter.may_be_in(line) and filter.admits(log, event := decode(line)):
                 yield event
 
 
-def _needle(word: str) -> bytes:
-    return _folded(encode(word)[1:-1])
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each value as a page shows it, with its key."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _leaves(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, key)
+    else:
+        yield key, value if isinstance(value, str) else encode(value).decode()
+
+
+def _normal(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 def _folded(text: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """The site as a FastAPI application, and serving it on loopback."""
 
+import secrets
 import socket
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from simledger.events.errors import BadInput, SimledgerError
 from simledger.reporting.html import STYLE
-from simledger.viewer import run_pages, store_pages
+from simledger.viewer import agent_pages, run_pages, store_pages
 from simledger.viewer.guard import guard
 from simledger.viewer.pages import page
 from simledger.viewer.run_cache import RunCache
@@ -25,10 +26,11 @@ HOST, USUAL_PORT = "127.0.0.1", 7373
 
 def site_of(cache: RunCache) -> FastAPI:
     site = FastAPI(openapi_url=None)  # its pages of documentation would load from a CDN
-    site.state.cache = cache
+    site.state.cache, site.state.token = cache, secrets.token_urlsafe(24)
     site.middleware("http")(guard)
     site.include_router(store_pages.router)
     site.include_router(run_pages.router)
+    site.include_router(agent_pages.router)
     site.get("/style.css")(lambda: FileResponse(STYLE))
     # In an editable install the files are links into the checkout.
     static = StaticFiles(directory=Path(__file__).with_name("static"), follow_symlink=True)
@@ -42,11 +44,12 @@ def serve(cache: RunCache, port: int | None, announce: Callable[[str], None]) ->
     """Blocks until Ctrl-C. `announce` gets the address once it takes connections."""
     # While a long log is checked, a page waits one interval for the GIL after every system call.
     sys.setswitchinterval(0.0002)
+    site = site_of(cache)
     config = uvicorn.Config(
-        site_of(cache), log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
+        site, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
     )
     with _listener(port) as listener, suppress(KeyboardInterrupt):
-        announce(f"http://{HOST}:{listener.getsockname()[1]}/")
+        announce(f"http://{HOST}:{listener.getsockname()[1]}/?token={site.state.token}")
         uvicorn.Server(config).run([listener])
 
 

@@ -12,8 +12,9 @@ from simledger.replay.comparison import compare
 from simledger.replay.recording import Recording
 from simledger.reporting.faults import CodeFailed, blaming
 from simledger.reporting.subjects import StudySubject
+from simledger.studies.what_ifs import Effects
 from simledger.viewer import console
-from simledger.viewer.downloads import figure_file, report_file
+from simledger.viewer.downloads import figure_file, pack_file, report_file
 from simledger.viewer.pages import TheCache, page
 from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Event
@@ -62,7 +63,10 @@ def index(
 @router.get("/studies/{name}")
 def study(name: str, cache: TheCache) -> Response:
     subject = _study(cache, name)
-    return page("study.html", name=name, figures=subject.figures(), **subject.tables())
+    effects = Effects.of(subject.study) if subject.study.manifest.interventions else None
+    return page(
+        "study.html", name=name, effects=effects, figures=subject.figures(), **subject.tables()
+    )
 
 
 @router.get("/studies/{name}/figure")
@@ -73,6 +77,11 @@ def study_figure(name: str, of: str, cache: TheCache, format: str = "svg") -> Re
 @router.get("/studies/{name}/report")
 def study_report(name: str, cache: TheCache) -> Response:
     return report_file(_study(cache, name))
+
+
+@router.get("/studies/{name}/pack")
+def study_pack(name: str, cache: TheCache) -> Response:
+    return pack_file(cache.study(name))
 
 
 @router.get("/compare")
@@ -98,6 +107,11 @@ def side_by_side(
         "compare.html",
         comparison=comparison,
         problem=problem,
+        forks=[
+            (shot.subject, cache.name_of(origin.head))
+            for shot in dict.fromkeys((left, right))
+            if (origin := shot.run.started.parent)
+        ],
         pairs=list(zip_longest(_events_from(left.run, start), _events_from(right.run, start))),
         searched=range(start, start + PAGE_EVENTS),
         total=max(len(left.run), len(right.run)),
@@ -135,15 +149,15 @@ def _listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:
 
 def _study_listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:
     try:
-        reading = cache.study(name)
-        study = reading.within(max(deadline - time.monotonic(), 0)) or reading.earlier
+        loading = cache.loading_study(name)
+        study = loading.within(max(deadline - time.monotonic(), 0)) or loading.earlier
     except (SimledgerError, OSError) as error:
         return {"name": name, "status": "damaged", "problem": str(error)}
     return {"name": name, "status": study.status if study else "checking", "study": study}
 
 
 def _study(cache: RunCache, name: str) -> StudySubject:
-    return StudySubject(cache.study(name).future.result())
+    return StudySubject(cache.study(name))
 
 
 def _events_from(run: Recording, start: int) -> list[Event]:

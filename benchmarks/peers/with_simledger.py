@@ -9,7 +9,7 @@ from workload import BIDDERS, SYSTEM, stub_llm, user_prompt
 import simledger
 from simledger import BidPlaced, Wealth, scenario
 
-DURABILITY = "log written every 0.1 s and synced at the end; a paid reply synced within 0.1 s"
+DURABILITY = "each reply written to the journal at once, and synced within 0.1 s"
 
 
 class Config(BaseModel):
@@ -31,13 +31,16 @@ async def auction(run, config: Config):
     return {name: wealth[name] for name in BIDDERS}
 
 
-def model(request):
+async def stub(request):
     return stub_llm(request.messages[0]["content"], request.messages[1]["content"])
+
+
+model = simledger.Model(stub, name="stub")  # a named function is journalled, as a server is
 
 
 def setup(directory):
     with TemporaryDirectory() as scratch:  # makes the imports that simledger puts off
-        simledger.record(auction, config={"rounds": 0}, store=scratch)
+        simledger.record(auction, config={"rounds": 0}, model=model, store=scratch)
     return directory
 
 

@@ -30,7 +30,7 @@ def main():
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
             try:
                 url = re.search(r"http://\S+", viewer.stdout.readline())[0]
-                picture = screenshot(f"{url}runs/auction/events/{adoption}")
+                picture = screenshot(url.replace("?", f"runs/auction/events/{adoption}?"))
             finally:
                 viewer.kill()
     few_colours = picture.convert("RGB").quantize(

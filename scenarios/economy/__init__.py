@@ -15,6 +15,7 @@ from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.events import Born, Died
 from simledger.scenarios.economy.players import rules
 from simledger.scenarios.economy.state import Agent, Episodes, Team
+from simledger.scenarios.economy.terms import terms_in_force
 from simledger.scenarios.economy.training import evolve
 from simledger.tasks import Score, Task
 
@@ -47,6 +48,8 @@ PARTS: dict[str, Any] = {
     ),
     "explanations": {Born: biography.explain, Died: biography.explain},
     "figures": figures.ALL,
+    "money_unit": "millionths",
+    "settings_in_force": terms_in_force,
 }
 
 _DEMO = Demo(

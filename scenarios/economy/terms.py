@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from simledger import Recording
 from simledger.scenarios.economy.domain import Domain
-from simledger.scenarios.economy.events import Terms, millionths
+from simledger.scenarios.economy.events import MILLIONTHS, Terms, millionths
 
 _COMMON: dict[str, Any] = {
     "auction": True,
@@ -141,3 +142,9 @@ def check_terms(terms: Terms, domain: Domain) -> None:
             f"max_agents is {terms.max_agents}, but there are {founders} founders and min_agents "
             f"is {terms.min_agents}. Raise it, or set it to 0 for no cap"
         )
+
+
+def terms_in_force(run: Recording) -> dict[str, Any]:
+    """The terms that a run logged, with money in the units of its settings."""
+    logged = next((event.data for event in run.read(run.seqs(Terms.tag))), dict[str, Any]())
+    return {name: value / MILLIONTHS if name in _MONEY else value for name, value in logged.items()}

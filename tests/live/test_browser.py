@@ -1,13 +1,17 @@
 """The viewer and the report in real Chromium."""
 
+import io
 import re
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
 import raw_logs
+from fake_server import completion
 from viewer import workshop
 from viewer.workshop import MARKUP
 
@@ -17,6 +21,10 @@ pytestmark = pytest.mark.live
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=30_000)
+
+
+class Viewer(str):
+    """Its address, with its `token` and its `process`."""
 
 
 @pytest.fixture
@@ -29,7 +37,12 @@ def viewer(run):
     command = [sys.executable, "-m", "simledger", "view", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield re.search(r"http://\S+", process.stdout.readline())[0]
+            address, _, token = re.search(r"http://\S+", process.stdout.readline())[0].partition(
+                "?"
+            )
+            viewer = Viewer(address)
+            viewer.token, viewer.process = token, process
+            yield viewer
         finally:
             process.kill()
 
@@ -45,6 +58,7 @@ def page(viewer):
         tab.on("dialog", lambda dialog: tab.faults.append(dialog.message) or dialog.dismiss())
         tab.on("console", lambda line: line.type == "error" and tab.faults.append(line.text))
         tab.on("request", lambda sent: sent.url.startswith(own) or tab.faults.append(sent.url))
+        tab.goto(f"{viewer}?{viewer.token}")
         yield tab
         browser.close()
     assert not tab.faults
@@ -111,6 +125,7 @@ def test_the_report_opens_offline_and_shows_markup_as_text(page):
 
 def test_a_running_run_updates_by_itself(run, viewer, page):
     lines = run.path.read_bytes().splitlines(keepends=True)
+    (run.folder / "run.json").unlink()  # which says that it has ended
     with run.writing():
         run.path.write_bytes(b"".join(lines[:9]))
         page.goto(f"{viewer}runs/a/events")
@@ -138,6 +153,277 @@ def test_no_page_is_wider_than_a_phone(run, viewer, page):
     page.set_viewport_size({"width": 360, "height": 700})
     events = [f"runs/a/events/{run.seqs(tag)[0]}" for tag in ("llm.called", "edit.adopted")]
     paths = ["", "runs/a", "runs/a/events", "runs/a/state", "compare?a=a&b=a", "sql", *events]
+    paths += ["runs/a/agents", "runs/a/decisions", "runs/a/agent?id=editor", "runs/a/agent?id=ada"]
     for url in (simledger.report("a").absolute().as_uri(), *(viewer + path for path in paths)):
         page.goto(url)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, url
+
+
+CHATTER = """
+from simledger import scenario
+
+@scenario
+async def chatter(run):
+    for round in range(3):
+        asks = [run.chat(f"Round {round}, {a}: count on.", actor=a, max_tokens=150) for a in "xyz"]
+        await run.gather(*asks)
+    return {"rounds": 3}
+"""
+PLAIN = [sys.executable, "-m", "simledger"]
+
+
+def forgive(page, *words):
+    """Drop the faults that the test itself caused."""
+    page.goto("about:blank")
+    page.faults[:] = [fault for fault in page.faults if not any(w in str(fault) for w in words)]
+
+
+def test_figures_fetched_at_once_equal_those_of_the_command(viewer, page):
+    economy = simledger.record("economy", name="e", config={"episodes": 12, "test_size": 4})
+    saved = {path.stem: path.read_text("utf-8") for path in simledger.save_figures(economy, "out")}
+    fetched = page.evaluate(
+        "names => Promise.all(names.map(n => fetch(`/runs/e/figure?of=${n}`).then(r => r.text())))",
+        list(saved),
+    )
+
+    def drawing(svg):  # Vega numbers its clip paths and gradients for the whole process
+        return re.sub(r"(clip|gradient_)\d+", r"\1", svg)
+
+    assert len(saved) > 2 and list(map(drawing, fetched)) == list(map(drawing, saved.values()))
+
+    page.goto(f"{viewer}runs/e")
+    terms = raw_logs.of_type(economy.path, "market.opened")[0]["data"]
+    expect(page.locator("#setup")).to_contain_text(f"endowment{terms['endowment'] / 1e6:g}")
+    assert "–" not in page.locator("#setup").inner_text()
+    page.goto(f"{viewer}runs/e/state?of=wealth")
+    expect(page.locator("#moment h2")).to_contain_text("in millionths")
+    page.get_by_role("link", name="Agents").click()
+    child = next(b for b in economy.events(simledger.AgentBorn) if b.data.parent).data
+    page.get_by_role("link", name=child.agent, exact=True).first.click()
+    page.locator("#lineage").get_by_role("link", name=child.parent, exact=True).click()
+    expect(page.locator("#lineage")).to_contain_text(child.agent)
+
+
+def test_a_search_finds_every_call_that_was_told_a_phrase(viewer, page):
+    @simledger.scenario(rules=lambda request: "Yes.")
+    async def told(run):
+        rules = "Be brief. " * 60 + "Propose 3\ndifferent  edits."
+        for n in range(3):
+            for actor in ("cy", "di"):
+                system = {"role": "system", "content": f"{rules} {n // 2}"}
+                await run.chat([system, {"role": "user", "content": f"{n}"}], actor=actor)
+                await run.chat("Propose nothing.", actor=actor)
+
+    simledger.record(told, name="t")
+    page.goto(f"{viewer}runs/t/events?type=llm.called")
+    page.get_by_label("Text in the event").fill(" propose 3 different   edits ")
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator("#events .event")).to_have_count(6)
+    page.get_by_label("Actor").fill("CY")
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator("#events .actor")).to_have_text(["cy"] * 3)
+    page.goto(f"{viewer}runs/t/events?type=message.added")
+    page.locator(".event", has_text="as event").first.click()
+    expect(page.locator(".turn")).to_contain_text("Be brief. Propose 3 different edits. 1")
+
+
+def test_a_killed_run_shows_what_was_paid_and_how_to_go_on(viewer, page, serve):
+    release = threading.Event()
+
+    def answer(request):
+        if "Round 1, x" in request["messages"][0]["content"]:
+            release.wait(60)
+        return "One."
+
+    server = serve(answer)
+    Path("chatter.py").write_text(CHATTER)
+    flags = ["--base-url", server.url, "--price", "m=100,0"]  # $0.01 a call
+    with subprocess.Popen(
+        [*PLAIN, "run", "chatter.py", "--name", "k", "--model", "m", *flags]
+    ) as p:
+        while len(server.requests) < 6:
+            time.sleep(0.05)
+        page.goto(f"{viewer}runs/k")
+        expect(page.locator("#facts")).to_contain_text("Cost$0.05")  # three logged, two waiting
+        p.kill()
+    release.set()
+    expect(page.locator("#facts")).to_contain_text("it was killed")
+    expect(page.locator("#facts code")).to_have_text("simledger resume k")
+    subprocess.run([*PLAIN, "resume", "k", *flags], check=True)
+    expect(page.locator("h1")).to_contain_text("finished")
+    expect(page.locator("#facts")).to_contain_text("Cost$0.09")
+
+
+def test_a_real_run_is_watched_through_a_slow_call_a_kill_and_a_resume(viewer, page, llama):
+    Path("chatter.py").write_text(CHATTER)
+    flags = ["--base-url", llama.url]
+    command = [*PLAIN, "run", "chatter.py", "--name", "k", "--model", llama.model, *flags]
+    with subprocess.Popen(command) as running:
+        page.get_by_role("link", name="k", exact=True).click(timeout=60_000)
+        expect(page.locator("h1")).to_contain_text("running")
+        running.kill()
+    expect(page.locator("h1")).to_contain_text("stopped")
+    subprocess.run([*PLAIN, "resume", "k", *flags], check=True)
+    expect(page.locator("h1")).to_contain_text("finished")
+    expect(page.locator("#facts")).to_contain_text("Calls9")
+
+
+def test_a_lost_connection_and_a_failed_slide_are_shown(viewer, page):
+    page.goto(f"{viewer}runs/a/state?of=wealth")
+    page.get_by_label("Event number").fill("14")
+    expect(page.locator("#moment h2")).to_contain_text("just after event 14")
+    viewer.process.kill()
+    page.get_by_role("slider").fill("3")
+    expect(page.get_by_role("alert")).to_contain_text("the viewer does not answer")
+    forgive(page, "ERR_CONNECTION")
+
+
+def test_the_slider_keeps_what_is_open_and_tables_share_a_scale(viewer, page):
+    run = simledger.record("latent", name="l", config={"episodes": 2})
+    page.goto(f"{viewer}runs/l/state?of=latents")
+    page.locator("#state summary").first.click()
+    page.get_by_label("Event number").fill(str(len(run) - 3))
+    expect(page.locator("#moment h2")).to_contain_text(f"{len(run) - 3:,}")
+    expect(page.locator("#state details[open]")).to_have_count(1)
+    page.goto(f"{viewer}runs/l/state?of=q_tables")
+    tables = simledger.state(run, "q_tables")
+    largest = max(abs(q) for t in tables.values() for row in t.values() for q in row.values())
+    expect(page.get_by_label("Colour scale").locator("td").last).to_have_text(f"{largest:.3g}")
+    darkest = page.locator(".panels td.s8").evaluate_all("all => all.map(td => +td.title)")
+    assert darkest and all(abs(q) >= largest * 7.5 / 8 for q in darkest)
+
+
+def test_a_studys_page_follows_its_sweep_and_its_report_prints_whole(viewer, page):
+    from pypdf import PdfReader
+
+    design = 'scenario = "workshop.py"\nseeds = "1-6"\n[grid]\nwage = [10, 123456789]\n'
+    Path("s.toml").write_text(design)
+    with subprocess.Popen([*PLAIN, "sweep", "s.toml", "--workers", "1"]):
+        page.get_by_role("link", name="s", exact=True).click(timeout=60_000)
+    expect(page.locator("h1")).to_contain_text("finished")
+    expect(page.locator("h1")).to_contain_text("12 of 12")
+    expect(page.locator(".results")).to_contain_text("+493,827,116")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Save the pack").click()
+    study = simledger.load_study("s")
+    assert simledger.load_study("s", store=download.value.path()).head == study.head
+    page.locator("#setup a").first.click()
+    expect(page.locator("h1").get_by_role("link", name="s")).to_be_visible()
+
+    page.goto(simledger.report("s").absolute().as_uri())
+    pdf = PdfReader(io.BytesIO(page.pdf(format="A4", margin={"left": "1cm", "right": "1cm"})))
+    printed = "".join("".join(sheet.extract_text().split()) for sheet in pdf.pages)
+    assert "Holmp" in printed and "+493,827,1160.0310.031" in printed
+    assert all(cell.head in printed for cell in study.cells)
+
+
+def test_a_what_if_says_what_it_reversed_and_its_effect_is_beside_the_decision(run, viewer, page):
+    decision = run.seqs("decision.made")[0]
+    simledger.fork(run, flip=decision, name="b")
+    ada = "ada=SELECT sum(amount) FROM money_transferred WHERE payee = 'ada'"
+    simledger.what_if(run, decision, samples=6, measure=ada, workers=1)
+    words = f"What if the adoption of edit-0 (event {decision}) had not gone ahead."
+    for url in (simledger.report("b").absolute().as_uri(), f"{viewer}compare?a=a&b=b"):
+        page.goto(url)
+        expect(page.locator(".notice.fork")).to_contain_text(words)
+    page.locator(".notice.fork").get_by_role("link", name="a", exact=True).click()
+    page.get_by_role("link", name="Decisions").click()
+    expect(page.locator("#decisions .badge")).to_have_text(["adopted", "rejected"] * 2)
+    expect(page.locator("#decisions tbody tr").first).to_contain_text("ada -10 [-10, -10]")
+    page.locator("#decisions").get_by_role("link", name="ada").first.click()
+    expect(page.locator("#money h2")).to_have_text("Balance 20")
+
+
+def test_compare_shows_how_close_values_differ(viewer, page):
+    for name, score in ("p", 0.1 + 0.2), ("q", 0.3):
+
+        @simledger.scenario
+        async def close(run, score=score):
+            return {"score": score}
+
+        simledger.record(close, name=name)
+    page.goto(f"{viewer}compare?a=p&b=q")
+    expect(page.locator(".differences td")).to_have_text(["0.30000000000000004", "0.3"])
+
+
+def test_a_log_that_lost_its_last_newline_is_damaged(run, viewer, page):
+    Path("runs/cut").mkdir()
+    Path("runs/cut/events.jsonl").write_bytes(run.path.read_bytes()[:-1])
+    expect(page.locator("#runs tr", has_text="cut")).to_contain_text("damaged")
+
+
+def test_the_viewer_opens_only_with_its_token(viewer, page):
+    expect(page).to_have_url(viewer)
+    page.context.clear_cookies()
+    for query in ("", "?token=guess"):
+        page.goto(f"{viewer}runs/a/events{query}")
+        expect(page.locator("h1")).to_have_text("This viewer needs its token")
+    forgive(page, "403")
+
+
+def test_an_agents_page_shows_what_it_saw_thought_and_said(viewer, page, serve):
+    def answer(request):
+        said = request["messages"][0]["content"].count("You said")
+        reply = completion(f"Hello {said + 1}.", reasoning_content="Be polite.")
+        token = {"token": "Hello", "logprob": -0.25, "top_logprobs": []}
+        reply.body["choices"][0]["logprobs"] = {"content": [token]}
+        return reply
+
+    @simledger.scenario
+    async def greeter(run):
+        memory = "Greet them."
+        for _ in range(3):
+            await run.chat(memory, actor="Ada/1", logprobs=True)
+            memory += " You said hello."
+
+    server = serve(answer)
+    simledger.record(greeter, name="g", model="m", base_url=server.url)
+    judge = simledger.Model(lambda r: "yes" if "Hello 3" in r.prompt else "no", name="j")
+    simledger.label("g", name="kind", ask="Is it kind?", choices="yes,no", model=judge)
+    page.goto(f"{viewer}runs/g")
+    page.get_by_label("Event number, edit or agent").fill("ada/1")
+    page.get_by_role("button", name="Why?").click()
+    new = ["Greet them.", "You said hello.", "You said hello."]
+    expect(page.locator(".turn mark")).to_have_text(new)
+    expect(page.locator(".reasoning .text")).to_have_text(["Be polite."] * 3)
+    page.get_by_role("link", name="All its events").click()
+    page.get_by_label("Any label").select_option("kind: yes")
+    page.get_by_role("button", name="Filter").click()
+    expect(page.locator("#events .gist")).to_have_text(["Hello 3."])
+    page.locator("#events .type").click()
+    expect(page.locator(".facts")).to_contain_text(f"Provider{server.url}")
+    page.get_by_text("Logprobs", exact=True).first.click()
+    expect(page.locator(".logprobs tbody tr")).to_have_text("Hello -0.25")
+
+
+def test_a_stored_image_shows_and_a_figure_says_that_it_is_being_drawn(run, viewer, page):
+    page.goto(f"{viewer}runs/a/events/{run.seqs('image.stored')[0]}")
+    assert_images_load(page)
+    held = []
+    page.route("**/figure?*", lambda route: held.append(route))
+    page.goto(f"{viewer}runs/a", wait_until="domcontentloaded")
+    expect(page.locator("figure.drawing")).to_have_count(1)
+    held[0].continue_()
+    expect(page.locator("figure.drawing")).to_have_count(0)
+    assert_images_load(page)
+
+
+def test_a_short_axis_has_whole_numbers_and_one_point_shows(page):
+    import altair as alt
+
+    def short(run):
+        rows = [{"x": 0, "s": "a"}, {"x": 2, "s": "a"}, {"x": 1, "s": "lone"}]
+        x = alt.X("x:Q", title=None).axis(format="d")
+        return (
+            alt.Chart({"values": rows}).mark_line().encode(x, alt.Y("s:N", axis=None), detail="s:N")
+        )
+
+    @simledger.scenario(figures={"short": short})
+    async def tiny(run):
+        pass
+
+    page.goto(simledger.save_figures(simledger.record(tiny), "out")[0].absolute().as_uri())
+    assert [text for text in page.locator("text").all_text_contents() if text] == ["0", "1", "2"]
+    lone = page.locator(".mark-line path").last
+    expect(lone).to_have_css("stroke-linecap", "round")
+    assert lone.evaluate("path => path.getTotalLength()") > 0

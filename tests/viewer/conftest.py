@@ -7,7 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import simledger
-from simledger.viewer import run_pages, search, store_pages
+from simledger.viewer import pages, run_pages, search, store_pages
 from simledger.viewer.run_cache import RunCache
 from simledger.viewer.server import site_of
 
@@ -38,7 +38,7 @@ class Page(HTMLParser):
     @property
     def events(self):
         """The seqs of the events that it lists."""
-        rows = [link for link in self.all("a") if link.get("class") == "event"]
+        rows = [link for link in self.all("a") if "data-event" in link]
         return [int(link["href"].rpartition("/")[2]) for link in rows]
 
 
@@ -67,13 +67,21 @@ def patient(monkeypatch):
     """No page depends on how busy the machine is."""
     monkeypatch.setattr(run_pages, "CHECK_PATIENCE_S", 60)
     monkeypatch.setattr(store_pages, "LIST_PATIENCE_S", 60)
+    monkeypatch.setattr(pages, "NAMES_TIMEOUT_S", 60)
     monkeypatch.setattr(search, "PATIENCE_S", 60)
 
 
 @pytest.fixture
 def site_over():
     """The viewer in this process, with no socket."""
-    return lambda **options: TestClient(site_of(RunCache(**options)), base_url="http://127.0.0.1")
+
+    def client_of(**options):
+        site = site_of(RunCache(**options))
+        client = TestClient(site, base_url="http://127.0.0.1")
+        client.get("/style.css", params={"token": site.state.token})
+        return client
+
+    return client_of
 
 
 @pytest.fixture

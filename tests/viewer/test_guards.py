@@ -23,7 +23,9 @@ def test_view_serves_on_loopback_until_ctrl_c(run):
         try:
             url = viewer.stdout.readline().decode().split()[4]
             assert url.startswith("http://127.0.0.1:")
-            with build_opener(ProxyHandler({})).open(url + "runs/a/events/0.json") as response:
+            with build_opener(ProxyHandler({})).open(
+                url.replace("?", "runs/a/events/0.json?")
+            ) as response:
                 assert run.path.read_bytes().startswith(response.read())
         finally:
             viewer.send_signal(signal.SIGINT)
@@ -81,7 +83,10 @@ def test_markup_stays_text_on_every_page(run, workshop_file, visit):
         visit(f"/runs/a/events/{adoption}"),
         visit("/runs/a/events", text=MARKUP, actor=MARKUP),
         visit("/runs/a/state", of="drafts"),
-        visit("/runs/a/why", 404, subject=MARKUP),
+        visit("/runs/a/why", 404, subject=f"{MARKUP}?"),
+        visit("/runs/a/why", subject=MARKUP),
+        visit("/runs/a/agents"),
+        visit("/runs/a/decisions"),
         visit("/compare", a="a", b="b"),
         visit("/sql", q=f"SELECT reply FROM calls -- {MARKUP}"),
     ]

@@ -47,7 +47,7 @@ FILTERS = [
     ({}, lambda e: True),
     ({"type": "money.transferred"}, lambda e: e["type"] == "money.transferred"),
     ({"actor": "ada"}, lambda e: e["actor"] == "ada"),
-    ({"text": "éMILE"}, lambda e: "Émile" in str(e["data"])),
+    ({"text": "éMILE"}, lambda e: "Émile" in str(e["data"]) or e["type"] == "llm.called"),
     ({"text": 'TITLE = "ran"'}, lambda e: MARKUP in e["data"].values()),
     ({"text": "ada", "actor": "house"}, lambda e: e["data"].get("payee") == "ada"),
 ]

@@ -5,9 +5,70 @@ const regionsOf = (page) => [...page.querySelectorAll("[data-live]")];
 // As the server sent them, so that a region is left alone, open details and all, until it changes.
 const sent = new Map(regionsOf(document).map((region) => [region.id, region.innerHTML]));
 
+
+function warn(problem) {
+  const banner = document.getElementById("connection");
+  banner.textContent = problem;
+  banner.hidden = !problem;
+}
+
+// The page, or null once the banner says what went wrong.
 async function fetchPage(url) {
-  const response = await fetch(url);
-  return new DOMParser().parseFromString(await response.text(), "text/html");
+  try {
+    const response = await fetch(url);
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    const cause = page.querySelector("main p")?.textContent ?? `Status ${response.status}.`;
+    warn(response.ok ? "" : `This page is out of date. ${cause}`);
+    return response.ok ? page : null;
+  } catch {
+    warn("This page is out of date: the viewer does not answer.");
+    return null;
+  }
+}
+
+// An entry is known by its title, its row's heading and its place among those alike.
+function entriesOf(region) {
+  const entries = new Map();
+  for (const entry of region.querySelectorAll("details")) {
+    const heading = entry.closest("dd")?.previousElementSibling.textContent;
+    let key = `${heading}/${entry.querySelector("summary").textContent.trim()}`;
+    while (entries.has(key)) key += "+";
+    entries.set(key, entry);
+  }
+  return entries;
+}
+
+function replace(old, region) {
+  const before = entriesOf(old);
+  for (const [key, entry] of entriesOf(region)) entry.open = before.get(key)?.open ?? entry.open;
+  old.replaceWith(region);
+}
+
+// A figure stays until its successor is drawn, and one that is still being drawn is left to finish.
+function redraw(region) {
+  const images = document.querySelectorAll("#figures img");
+  const fresh = [...region.querySelectorAll("img")].map((image) => image.getAttribute("src"));
+  if (images.length !== fresh.length) return false;
+  images.forEach((image, place) => {
+    const isStale = image.getAttribute("src") !== fresh[place];
+    if (isStale && image.complete) image.src = fresh[place];
+    else if (isStale) image.onload = image.onerror = () => {
+      image.onload = image.onerror = null;
+      image.src = fresh[place];
+    };
+  });
+  return true;
+}
+
+function markDrawing() {
+  for (const image of document.querySelectorAll("#figures img")) {
+    if (image.complete || image.naturalWidth) continue;
+    const figure = image.closest("figure");
+    figure.classList.add("drawing");
+    for (const end of ["load", "error"]) {
+      image.addEventListener(end, () => figure.classList.remove("drawing"), { once: true });
+    }
+  }
 }
 
 function update(page) {
@@ -16,14 +77,16 @@ function update(page) {
   for (const region of regions) {
     if (sent.get(region.id) === region.innerHTML) continue;
     sent.set(region.id, region.innerHTML);
-    document.getElementById(region.id).replaceWith(region);
+    if (region.id !== "figures" || !redraw(region)) replace(document.getElementById(region.id), region);
   }
+  markDrawing();
 }
 
 async function keepFresh(mode) {
   while (mode) {
     await new Promise((wake) => setTimeout(wake, PAUSE_MS[mode]));
-    const page = document.hidden ? null : await fetchPage(location.href).catch(() => null);
+    const page = document.hidden ? null : await fetchPage(location.href);
+    if (!page && mode === "waiting" && !document.hidden) mode = "live";
     if (!page) continue;
     mode = page.body.dataset.refresh;
     if (mode !== "waiting") update(page);
@@ -32,22 +95,38 @@ async function keepFresh(mode) {
 
 // One request at a time, always for the slider's latest place.
 function scrubWith(slider) {
+  const box = slider.form.querySelector("[type=number]");
   let busy = false;
-  slider.addEventListener("input", async () => {
+  async function show() {
     if (busy) return;
     busy = true;
-    try {
-      for (let shown; shown !== slider.value; ) {
-        shown = slider.value;
-        const url = `?${new URLSearchParams(new FormData(slider.form))}`;
-        const page = await fetchPage(url);
-        if (shown === slider.value) history.replaceState(null, "", url);
-        update(page);
-      }
-    } finally {
-      busy = false;
+    for (let shown; shown !== slider.value; ) {
+      shown = slider.value;
+      const url = `?${new URLSearchParams(new FormData(slider.form))}`;
+      const page = await fetchPage(url);
+      if (page && shown === slider.value) history.replaceState(null, "", url);
+      if (page) update(page);
     }
+    busy = false;
+  }
+  slider.addEventListener("input", () => {
+    box.value = slider.value;
+    show();
   });
+  box.addEventListener("input", () => {
+    if (!box.value || !box.reportValidity()) return;
+    slider.value = box.value;
+    show();
+  });
+  slider.form.addEventListener("submit", (event) => event.preventDefault());
+}
+
+// The cookie now holds the token, and the address may be copied to someone else.
+function forgetToken() {
+  const url = new URL(location);
+  if (!url.searchParams.has("token")) return;
+  url.searchParams.delete("token");
+  history.replaceState(null, "", url);
 }
 
 function runOnCtrlEnter(box) {
@@ -56,6 +135,8 @@ function runOnCtrlEnter(box) {
   });
 }
 
+forgetToken();
+markDrawing();
 document.querySelectorAll(".slider [type=range]").forEach(scrubWith);
 document.querySelectorAll(".console textarea").forEach(runOnCtrlEnter);
 keepFresh(document.body.dataset.refresh);

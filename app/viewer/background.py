@@ -8,17 +8,17 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Reading(Generic[T]):
+class Loading(Generic[T]):
     def __init__(self, read: Callable[[], T], stamp: object = None, earlier: T | None = None):
-        """Begins at once. `stamp` is of the files, and `earlier` what the last reading gave."""
+        """Begins at once. `stamp` is of the files, and `earlier` what the last load gave."""
         self.stamp, self.earlier = stamp, earlier
         self.future = Future[T]()
         # A daemon, so that Ctrl-C need not wait for a long log.
         threading.Thread(target=self._fulfil, args=[read], daemon=True).start()
 
-    def within(self, patience_s: float) -> T | None:
-        """The result, unless it takes longer. The reading goes on meanwhile."""
-        return self.future.result() if wait([self.future], patience_s).done else None
+    def within(self, timeout_s: float) -> T | None:
+        """The result, unless it takes longer. The loading goes on meanwhile."""
+        return self.future.result() if wait([self.future], timeout_s).done else None
 
     def _fulfil(self, read: Callable[[], T]) -> None:
         try:
@@ -27,19 +27,25 @@ class Reading(Generic[T]):
             self.future.set_exception(error)
 
 
-class Readings(Generic[T]):
+class Loader(Generic[T]):
     def __init__(self) -> None:
-        self._latest: dict[str, Reading[T]] = {}
+        self._latest: dict[str, Loading[T]] = {}
         self._lock = threading.Lock()
 
     def __contains__(self, name: str) -> bool:
         return name in self._latest
 
-    def of(self, name: str, stamp: object, read: Callable[[], T]) -> Reading[T]:
+    def start(self, name: str, stamp: object, read: Callable[[], T]) -> Loading[T]:
+        """A load that is under way is shared, even if its files have changed since it began."""
         with self._lock:
             last = self._latest.get(name)
             if last and (last.stamp == stamp or not last.future.done()):
                 return last
             earlier = last.future.result() if last and not last.future.exception() else None
-            self._latest[name] = Reading(read, stamp, earlier)
+            self._latest[name] = Loading(read, stamp, earlier)
             return self._latest[name]
+
+    def current(self, name: str, stamp: object, read: Callable[[], T]) -> T:
+        """Waits for a result that is no older than `stamp`."""
+        wait([self.start(name, stamp, read).future])
+        return self.start(name, stamp, read).future.result()
