@@ -72,11 +72,11 @@ def _of_roles(team: Team) -> dict[str, Any]:
     good = [team.births[role, "good"] for role in roles]
     return {
         "top_role_share": max(good) / sum(good) if any(good) else None,
-        "roles": [
-            {"role": role, "alive": alive[role]}
+        "roles": {
+            role: {"alive": alive[role]}
             | {f"{kind}_births": team.births[role, kind] for kind in ("good", "bad")}
             for role in roles
-        ],
+        },
     }
 
 

@@ -289,12 +289,12 @@ def test_good_births_follow_the_reward_unless_selection_is_within_roles():
     config = {"episodes": 12, "p_periodic": 1, "rent": 0}
     run = simledger.record(lopsided, config=config)
     assert run.results["top_role_share"] == 1
-    assert run.results["roles"] == [
-        {"role": "helper", "alive": 1, "good_births": 0, "bad_births": 0},
-        {"role": "answerer", "alive": 9, "good_births": 8, "bad_births": 0},
-    ]
+    assert run.results["roles"] == {
+        "helper": {"alive": 1, "good_births": 0, "bad_births": 0},
+        "answerer": {"alive": 9, "good_births": 8, "bad_births": 0},
+    }
     run = simledger.record(lopsided, config=config | {"selection": "role"})
-    assert all(role["good_births"] for role in run.results["roles"])
+    assert all(role["good_births"] for role in run.results["roles"].values())
     assert simledger.verify(run, scenario=lopsided)
     for birth in [each for each in run.events(Born) if each.data.parent]:
         wealth = run.view(Wealth, birth.seq - 1)

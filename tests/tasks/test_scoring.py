@@ -248,6 +248,7 @@ def test_the_scorer_agrees_with_every_published_gsm8k_label(public_data):
         if isinstance(each, dict)
     ]
     assert len(solved) == 5276
-    scores = scores_of([task for task, _ in solved], [each["solution"] for _, each in solved])
-    pairs = zip(solved, scores, strict=True)
-    assert [each for (_, each), got in pairs if got.value != each["is_correct"]] == []
+    for ending in ("", " in total"):
+        replies = [each["solution"] + ending for _, each in solved]
+        pairs = zip(solved, scores_of([task for task, _ in solved], replies), strict=True)
+        assert [each for (_, each), got in pairs if got.value != each["is_correct"]] == []
