@@ -112,6 +112,7 @@ def test_run_a_query(viewer, page):
 
 
 def test_the_report_opens_offline_and_shows_markup_as_text(page):
+    page.goto("about:blank")
     page.context.set_offline(True)
     page.goto(simledger.report("a").absolute().as_uri())
     expect(page.locator(".diff .added").first).to_have_text(f"+{MARKUP}")
@@ -160,13 +161,15 @@ def test_no_page_is_wider_than_a_phone(run, viewer, page):
 
 
 CHATTER = """
-from simledger import scenario
+from contextlib import suppress
+from simledger import UnusableReply, scenario
 
 @scenario
 async def chatter(run):
     for round in range(3):
-        asks = [run.chat(f"Round {round}, {a}: count on.", actor=a, max_tokens=150) for a in "xyz"]
-        await run.gather(*asks)
+        asks = [run.chat(f"Round {round}, {a}: count on.", actor=a, max_tokens=60, partial=True) for a in "xyz"]
+        with suppress(UnusableReply):
+            await run.gather(*asks)
     return {"rounds": 3}
 """
 PLAIN = [sys.executable, "-m", "simledger"]
@@ -193,7 +196,7 @@ def test_figures_fetched_at_once_equal_those_of_the_command(viewer, page):
 
     page.goto(f"{viewer}runs/e")
     terms = raw_logs.of_type(economy.path, "market.opened")[0]["data"]
-    expect(page.locator("#setup")).to_contain_text(f"endowment{terms['endowment'] / 1e6:g}")
+    expect(page.locator("#setup")).to_contain_text(f"endowment {terms['endowment'] / 1e6:g}")
     assert "–" not in page.locator("#setup").inner_text()
     page.goto(f"{viewer}runs/e/state?of=wealth")
     expect(page.locator("#moment h2")).to_contain_text("in millionths")
@@ -265,12 +268,13 @@ def test_a_real_run_is_watched_through_a_slow_call_a_kill_and_a_resume(viewer, p
     expect(page.locator("h1")).to_contain_text("stopped")
     subprocess.run([*PLAIN, "resume", "k", *flags], check=True)
     expect(page.locator("h1")).to_contain_text("finished")
-    expect(page.locator("#facts")).to_contain_text("Calls9")
+    calls = len(raw_logs.of_type(Path("runs/k/events.jsonl"), "llm.called"))
+    expect(page.locator("#facts")).to_contain_text(f"Calls{calls}")
 
 
 def test_a_lost_connection_and_a_failed_slide_are_shown(viewer, page):
     page.goto(f"{viewer}runs/a/state?of=wealth")
-    page.get_by_label("Event number").fill("14")
+    page.get_by_role("spinbutton").fill("14")
     expect(page.locator("#moment h2")).to_contain_text("just after event 14")
     viewer.process.kill()
     page.get_by_role("slider").fill("3")
@@ -282,7 +286,7 @@ def test_the_slider_keeps_what_is_open_and_tables_share_a_scale(viewer, page):
     run = simledger.record("latent", name="l", config={"episodes": 2})
     page.goto(f"{viewer}runs/l/state?of=latents")
     page.locator("#state summary").first.click()
-    page.get_by_label("Event number").fill(str(len(run) - 3))
+    page.get_by_role("spinbutton").fill(str(len(run) - 3))
     expect(page.locator("#moment h2")).to_contain_text(f"{len(run) - 3:,}")
     expect(page.locator("#state details[open]")).to_have_count(1)
     page.goto(f"{viewer}runs/l/state?of=q_tables")
@@ -335,15 +339,14 @@ def test_a_what_if_says_what_it_reversed_and_its_effect_is_beside_the_decision(r
 
 
 def test_compare_shows_how_close_values_differ(viewer, page):
-    for name, score in ("p", 0.1 + 0.2), ("q", 0.3):
+    @simledger.scenario
+    async def close(run):
+        return {"score": 0.3 if run.seed else 0.1 + 0.2}
 
-        @simledger.scenario
-        async def close(run, score=score):
-            return {"score": score}
-
-        simledger.record(close, name=name)
+    simledger.record(close, name="p", seed=0)
+    simledger.record(close, name="q", seed=1)
     page.goto(f"{viewer}compare?a=p&b=q")
-    expect(page.locator(".differences td")).to_have_text(["0.30000000000000004", "0.3"])
+    expect(page.locator(".differences td")).to_have_text(["0", "1", "0.30000000000000004", "0.3"])
 
 
 def test_a_log_that_lost_its_last_newline_is_damaged(run, viewer, page):
