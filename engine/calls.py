@@ -99,7 +99,7 @@ class Calls:
         scheduler: Scheduler,
         watch: UnusableWatch | None,
     ) -> None:
-        # A sample's earlier replies are its parent's, so every request that goes out is its own.
+        # A what-if's sample sends requests only after its last reseed, so they use that seed.
         self._seed = started.reseeds[-1][1] if started.reseeds else started.seed
         self._is_format_1 = started.format == 1
         self._format_1_until = 2**63 if self._is_format_1 else started.format_1_until
@@ -123,8 +123,10 @@ class Calls:
         self._writer.refuse_secrets(asked, "A call's parameter")
         key = digest_of(b"chat" + asked + schema_text + identity)
         request = Request(key.hex(), 0, messages, chat.role, schema, params, self._seed)
-        asking = (chat, request, prompt, schema_seq, actor, causes)
-        return self._share(*asking) if chat.share else self._until_usable(*asking, None)
+        if not chat.share:
+            return self._until_usable(chat, request, prompt, schema_seq, actor, causes, None)
+        ask = partial(self._until_usable, chat, request, prompt, schema_seq, actor, causes)
+        return self._share(chat, request.key, ask)
 
     async def _until_usable(
         self,
@@ -164,19 +166,21 @@ class Calls:
             if outcome == "invalid":
                 request = replace(request, after_invalid=True)
 
-    async def _share(self, chat: Chat, request: Request, *rest: Any) -> Reply[Any]:
-        """Sharers have one text, and each reads it in its own way."""
+    async def _share(
+        self, chat: Chat, key: str, until_usable: Callable[..., Awaitable[Reply[Any]]]
+    ) -> Reply[Any]:
+        """The first caller asks. All get the same text, and each parses it for itself."""
 
         async def ask() -> tuple[Chat, Reply[Any], Exception | None]:
             logged: list[Reply[Any]] = []
             try:
-                return chat, await self._until_usable(chat, request, *rest, logged), None  # type: ignore[call-arg]
+                return chat, await until_usable(logged), None
             except Exception as error:
                 if not logged or logged[-1].seq <= self._format_1_until:
                     raise
                 return chat, logged[-1], error
 
-        asker, reply, error = await self._once((request.key, chat.partial), ask)
+        asker, reply, error = await self._once((key, chat.partial), ask)
         if error and asker is chat:
             raise error
         outcome, value, is_usable = read_reply(reply, chat, reply.seq <= self._format_1_until)

@@ -111,6 +111,7 @@ class Job:
     files: tuple[InputRead, ...]
     code: ScenarioCode
     arguments: tuple[Any, ...]  # what the function takes after the run
+    is_rehearsal: bool = field(default=False, kw_only=True)  # of a fork, over its parent's log
 
     @property
     def rules(self) -> ModelFunction | None:
@@ -118,7 +119,7 @@ class Job:
 
     def as_recorded(self, started: RunStarted) -> "Job":
         """This code and these settings, under another run's first event."""
-        return Job(started, self.files, self.code, self.arguments)
+        return Job(started, self.files, self.code, self.arguments, is_rehearsal=True)
 
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
         """Run to the last line, and return the scenario's own error if it had one.
@@ -128,7 +129,8 @@ class Job:
         started, began = self.started, time.monotonic()
         streams = Streams(lambda: started.seed)
         isolation = Isolation(
-            streams if started.format > 1 else None,
+            # Format 1 left global randomness alone. A fork does not, so nor may its rehearsal.
+            streams if started.format > 1 or self.is_rehearsal else None,
             self.code.function.__globals__,
             lambda: _refuse_network(writer, is_replay=gateway is None),
         )
@@ -175,6 +177,7 @@ class Job:
 
 
 def write_opening(writer: LogWriter, started: RunStarted, files: Iterable[InputRead]) -> None:
+    writer.format = started.format
     for event in (started, *files):
         writer.write(event)
 

@@ -191,7 +191,8 @@ def _wrap_standard_library() -> None:
             a = streams.entropy(frame)
         seed(self, a, version)
 
-    random.Random.seed = seed_from_streams  # type: ignore[method-assign]
+    generator: Any = random.Random
+    generator.seed = seed_from_streams
 
 
 def _wrap_numpy(module: Any) -> None:

@@ -30,6 +30,7 @@ class ResponseQueue:
         self._unsent: dict[RequestId, Call] = {}
         self._ready: deque[Call] = deque()
         self._parent_order = deque(gateway.parent_order if gateway and self._by_arrival else ())
+        self._follows_parent = bool(self._parent_order)
 
     def add(self, request: AnyRequest, promise: Promise[Any]) -> None:
         call, id = Call(request), request.id
@@ -67,10 +68,8 @@ class ResponseQueue:
         self._unsent.clear()
 
     def _next_arrival(self, gateway: Gateway) -> RequestId:
-        if self._parent_order:  # a fork follows it until the parent's next request is not made
-            if (id := self._parent_order.popleft()) in self._pending:
-                if not self._parent_order:
-                    self._leave_parent_order()
+        if self._follows_parent:  # until the parent's next request is one that was not made
+            if self._parent_order and (id := self._parent_order.popleft()) in self._pending:
                 return id
             self._leave_parent_order()
         while True:
@@ -80,7 +79,8 @@ class ResponseQueue:
                 return id
 
     def _leave_parent_order(self) -> None:
-        """Calls may have arrived unnoticed while it waited for others."""
+        """Queue the calls that arrived while the fork waited for those of its parent."""
+        self._follows_parent = False
         self._parent_order.clear()
         calls = (call for call, _ in self._pending.values())
         self._ready.extend(call for call in calls if call.response or call.error)

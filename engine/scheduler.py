@@ -121,6 +121,13 @@ class Scheduler:
             task.error = RuntimeError("A scenario cannot exit the process. Return, or raise.")
         except Exception as error:
             task.error = error
+        except BaseException as error:
+            from asyncio import CancelledError  # not at the top, as it slows every command's start
+
+            if not isinstance(error, CancelledError):
+                raise
+            task.error = RuntimeError(f"CancelledError: {error}")
+            task.error.__traceback__ = error.__traceback__
         else:
             awaited.waiting.append(task)
             return

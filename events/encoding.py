@@ -94,10 +94,11 @@ E = TypeVar("E", bound=Event)
 class Codec(Generic[E]):
     """Writes and reads the data of one event type."""
 
-    def __init__(self, kind: type[E]) -> None:
+    def __init__(self, kind: type[E], *, may_omit_defaults: bool) -> None:
+        """SQL cannot know a default that the log leaves out, so only format 1 may omit any."""
         self.kind = kind
         self.decode = msgspec.json.Decoder(kind, dec_hook=read_custom).decode
-        self._rigid = _is_rigid(inspect.type_info(kind))
+        self._rigid = _is_rigid(inspect.type_info(kind), may_omit_defaults)
 
     def round_trip(self, event: E) -> tuple[object, E]:
         """What to encode as the line's data, and the event as any later reader will see it."""
@@ -115,11 +116,11 @@ class Codec(Generic[E]):
 
 
 @cache
-def codec_of(kind: type[E]) -> Codec[E]:
-    return Codec(kind)
+def codec_of(kind: type[E], *, may_omit_defaults: bool = False) -> Codec[E]:
+    return Codec(kind, may_omit_defaults=may_omit_defaults)
 
 
-def _is_rigid(info: inspect.Type, depth: int = 0) -> bool:
+def _is_rigid(info: inspect.Type, may_omit_defaults: bool, depth: int = 0) -> bool:
     """Whether decoding alone catches every bad value. It misses a NaN where null is allowed."""
     match info:
         case inspect.IntType() | inspect.FloatType() | inspect.StrType() | inspect.BoolType():
@@ -127,7 +128,11 @@ def _is_rigid(info: inspect.Type, depth: int = 0) -> bool:
         case inspect.LiteralType(values=values):
             return None not in values
         case inspect.ListType(item_type=item) | inspect.VarTupleType(item_type=item):
-            return _is_rigid(item, depth + 1)
+            return _is_rigid(item, may_omit_defaults, depth + 1)
+        case inspect.StructType(cls=cls) if (
+            cls.__struct_config__.omit_defaults and not may_omit_defaults
+        ):
+            return False
         case inspect.StructType(fields=fields) if depth < 4:
-            return all(_is_rigid(field.type, depth + 1) for field in fields)
+            return all(_is_rigid(field.type, may_omit_defaults, depth + 1) for field in fields)
     return False

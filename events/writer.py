@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
 from simledger.events.chain import Unhashed, make_line, whole_lines
-from simledger.events.core import CORE_TYPES, SchemaDeclared
+from simledger.events.core import CORE_TYPES, FORMAT, SchemaDeclared
 from simledger.events.encoding import Codec, codec_of
 from simledger.events.errors import Stopped
 from simledger.events.event import Causes, Event, Record
@@ -51,6 +51,7 @@ class LogWriter:
         `echo` sees each line that is compared. No line with one of `secrets` is appended.
         """
         self.length = 0
+        self.format = FORMAT  # an older one while such a log is replayed or resumed
         self.index = Index()
         self.halted_by: BaseException | None = None  # once set, nothing more is written
         self.upcoming: bytes | None = None  # the recorded line that the next event must equal
@@ -107,7 +108,7 @@ class LogWriter:
         if not issubclass(kind, Event) or not hasattr(kind, "tag"):
             raise TypeError(f'Define it as `class {kind.__name__}(Event, tag="thing.done")`.')
         self.declare_shape(kind.tag, shape_of(kind))
-        return self._codecs.setdefault(kind, codec_of(kind))
+        return self._codecs.setdefault(kind, codec_of(kind, may_omit_defaults=self.format == 1))
 
     def declare_shape(self, tag: str, shape: dict[str, Any]) -> None:
         if tag in CORE_TYPES:

@@ -1,7 +1,7 @@
 """DuckDB sorts JSON as text, so 9.5 comes above 100, and rounds it to compare it with an integer.
 
 Both give wrong rows with no error. This finds them in a query's bound plan, mends the second and
-refuses the first.
+refuses the first. Where DuckDB gives no plan, it goes by the query's text, and refuses both.
 """
 
 import json
@@ -15,6 +15,7 @@ from simledger.events.errors import BadInput
 from simledger.projections.views import quoted
 
 _BY_ORDER = re.compile(r"(arg_?)?(min|max)(_by|_null)?|median|quantile(_disc)?|greatest|least")
+_LIST_BY_ORDER = re.compile(r"(list|array)_(reverse_)?(sort|grade_up)")
 _INEQUALITIES = re.compile(r"COMPARE_(GREATER|LESS|BETWEEN|NOT_BETWEEN).*")
 _ROUNDING_TYPES = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "DECIMAL")
 
@@ -23,9 +24,11 @@ Node = dict[str, Any]
 
 def checked(sql: str, tables: Mapping[str, Mapping[str, str]]) -> str:
     """The query to run in place of `sql`. `tables` gives each table's column types."""
-    nodes = list(_nodes(_plan_of(sql, tables)))
+    plan = _plan_of(sql, tables)
+    nodes = list(_nodes(plan))
     is_by_all = bool(re.search(r"order\s+by\s+all\b", sql, re.IGNORECASE))
-    if any(map(_is_json, (key for node in nodes for key in _sort_keys(node, is_by_all)))):
+    keys = (key for node in nodes for key in _sort_keys(node, is_by_all))
+    if _seems_to_sort_json(sql, tables) if plan["error"] else any(map(_is_json, keys)):
         raise BadInput(
             "The query sorts or compares JSON values, which would go by their text and put 9.5 "
             "above 100. A field is JSON if it has no fixed type, or if runs give it different "
@@ -62,6 +65,17 @@ def _plan_of(sql: str, tables: Mapping[str, Mapping[str, str]]) -> Any:
         return plan
 
 
+def _seems_to_sort_json(sql: str, tables: Mapping[str, Mapping[str, str]]) -> bool:
+    """For a query with no plan: a PIVOT, or one that reads a file or makes a table."""
+    names = {name for table in tables.values() for name, kind in table.items() if kind == "JSON"}
+    if not names:
+        return False
+    column = rf'(\w+\.)?"?\b({"|".join(map(re.escape, names))})\b"?(?!"|\s*(::|->|\.|\[))'
+    sorting = rf"\b({_BY_ORDER.pattern})\s*\(\s*|\border\s+by\s+([\w.\s]+,\s*)*"
+    comparing = r"\s*([<>]|!?=\s*-?\d|between\b)"
+    return bool(re.search(f"({sorting}){column}|{column}{comparing}", sql, re.IGNORECASE))
+
+
 def _nodes(value: Any) -> Iterator[Node]:
     waiting = [value]
     while waiting:
@@ -80,6 +94,10 @@ def _sort_keys(node: Node, is_by_all: bool) -> list[Node]:
     if "expression_class" in node and _BY_ORDER.fullmatch(str(name)):
         is_by_another = name.startswith("arg") or name.endswith("_by")
         return list(children[1:2] if is_by_another else children)
+    if "expression_class" in node and _LIST_BY_ORDER.fullmatch(str(name)):
+        return [
+            {"return_type": children[0]["return_type"].get("type_info", {}).get("child_type", {})}
+        ]
     if _INEQUALITIES.fullmatch(str(node.get("type"))):
         return list(children)
     return [node["left"]] if _INEQUALITIES.fullmatch(str(node.get("comparison"))) else []

@@ -135,8 +135,8 @@ def resume(
     limits: "Limits | None" = None,
 ) -> Recording:
     with run.writing() as folder:
-        # A cut log that cost nothing can be made again. A paid one has lost its journal.
-        run = run.reread(may_be_cut=not Journal(folder).is_retired())
+        # The rest of a finished log that was cut is made again only if that surely costs nothing.
+        run = run.reread(may_be_cut=run.cost == 0 and not Journal(folder).is_retired())
         if run.ending:
             return _already_ended(run, folder)
         metadata = run.metadata or Metadata()

@@ -37,9 +37,9 @@ def failing_disk(nth):
 
 
 def record_or_resume(scenario, config, options, process_id):
-    """One sitting at the run `a`, in a process that tells the test how to kill it."""
+    """Start or continue the run `a`, in a process that tells the test how to kill it."""
     process_id.value = os.getpid()
     if Path("runs/a").exists():
-        simledger.resume("a", **options)
+        simledger.resume("a", **{name: options[name] for name in options.keys() - {"order"}})
     else:
         simledger.record(scenario, name="a", config=config, **options)

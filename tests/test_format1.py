@@ -1,11 +1,15 @@
 """Logs of format 1, which every later version must open whole. Never record these again."""
 
+import random
+import shutil
+import tarfile
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import raw_logs
 import zstandard
+from format1 import haggler
 
 import simledger
 from simledger.registry import find, projections_of
@@ -64,3 +68,94 @@ def test_it_replays_unless_its_scenario_has_a_new_version(run):
     else:
         with pytest.raises(simledger.Diverged, match="version"):
             simledger.replay(run)
+
+
+@pytest.fixture
+def server(serve):
+    """The store that the release made of `haggling.py`, and a server that answers as its did."""
+    with tarfile.open(FOLDER / "store.tar.gz") as archive:
+        archive.extractall(filter="data")
+    shutil.copy(FOLDER / "haggling.py", ".")
+    return serve(haggler.answer)
+
+
+@pytest.fixture
+def flags(server):
+    return f"--base-url {server.url} --switch-endpoint --format json"
+
+
+def events(name):
+    return [event | {"hash": None} for event in raw_logs.read(f"runs/{name}/events.jsonl")]
+
+
+def test_a_users_run_verifies_answers_queries_and_replays(cli, server):
+    assert {check.status for check in simledger.verify("whole").checks} == {"ok"}
+    cli("replay whole --out again.jsonl")
+    assert Path("again.jsonl").read_bytes() == Path("runs/whole/events.jsonl").read_bytes()
+    totals = simledger.sql("SELECT run, results.total, calls, cost FROM runs ORDER BY run")
+    assert [tuple(row.values()) for row in totals] == [
+        ("stopped", None, 4, pytest.approx(0.0006)),  # its journal holds a fifth reply
+        ("study,seed=1", 8, 10, pytest.approx(0.0012)),
+        ("whole", 8, 10, pytest.approx(0.0012)),
+    ]
+    assert server.requests == []
+
+
+def test_a_stopped_run_resumes_to_the_bytes_of_the_whole_one(cli, server, flags):
+    assert cli(f"resume stopped --max-calls 10 {flags}").json["results"] == {
+        "total": 8,
+        "stamp": 11,
+    }
+    assert simledger.load("stopped").head == simledger.load("whole").head
+    assert [request["model"] for request in server.requests] == ["mistral:7b"] * 5
+
+
+def test_a_fork_keeps_the_history_as_format_1_read_it(cli, server, flags):
+    def calls_and_decisions(name, last):
+        return [event for event in events(name)[1:last] if event["type"] != "message.added"]
+
+    fourth = simledger.load("whole").seqs("decision.made")[3]
+    assert "--effects" in cli(f"fork whole {flags} --flip {fourth}", expect=3).err
+    flags += " --effects keep"
+    # Format 1 read the three replies as 1, nothing and 4. Format 2 reads 5, 3 and 4.
+    flipped = cli(f"fork whole --name flipped --flip {fourth} {flags}").json
+    assert flipped["results"]["total"] == 4 + 1 + 3 + 4
+    moved = cli(f"fork whole --name moved --at {fourth} --model other {flags}").json
+    assert moved["results"]["total"] == 4 + 3 + 4
+    for name in ("flipped", "moved"):
+        assert calls_and_decisions(name, fourth) == calls_and_decisions("whole", fourth)
+        cli(f"replay {name}")
+        cli(f"verify {name}")
+    assert cli(f"fork whole {flags}").json["results"]["total"] == 2 * (5 + 3 + 4)
+
+
+def test_a_fork_is_refused_if_global_randomness_would_change_the_history():
+    """Format 1 drew from the real generator, which a scenario's file could seed."""
+    Path("dice.py").write_text(
+        "import random, simledger\nrandom.seed(0)\n@simledger.scenario\nasync def dice(run):\n"
+        "    return bool(run.decide('roll', str(random.random()), True))"
+    )
+    path = simledger.record("dice.py", name="a").path
+    raw_logs.forge(path, 0, format=1)
+    raw_logs.forge(path, 2, subject=str(random.Random(0).random()))
+    simledger.replay("a", "dice.py")
+    with pytest.raises(simledger.BadInput, match="part before"):
+        simledger.fork("a", scenario="dice.py", flip=2)
+
+
+def test_a_study_grows_with_cells_that_read_replies_as_its_first_did(server):
+    def sweep(seeds, name="study", **options):
+        spec = {"scenario": "haggling.py", "seeds": seeds, "model": "mistral:7b"}
+        spec["embedder"] = "lexical"
+        options |= {"base_url": server.url, "switch_endpoint": True, "workers": 1}
+        study = simledger.sweep(spec, name=name, **options)
+        return [cell.measures["total"] for cell in study.cells]
+
+    with pytest.raises(simledger.BadInput, match="effects"):
+        sweep([1, 2])
+    assert server.requests == []
+    assert sweep([1, 2], effects="keep") == [8, 8]
+    assert len(server.requests) == 10
+    simledger.replay("study,seed=2")
+    assert sweep([2, 3], effects="keep") == [8, 8]
+    assert sweep([2, 4], name="new", reuse="study", effects="keep") == [24, 24]

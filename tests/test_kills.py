@@ -1,14 +1,17 @@
-"""Every built-in scenario survives kill -9, again and again."""
+"""Every built-in scenario, and a run in arrival order, survives kill -9, again and again."""
 
 import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import threading
 from pathlib import Path
 
+import bazaar
 import pytest
+import raw_logs
 from crashes import record_or_resume
 from fake_server import completion
 
@@ -30,8 +33,8 @@ KILLS, CONCURRENCY = 50, 4
 class RulesBehindAServer:
     """Serves a scenario's rule-based players, and kills its client at chosen requests."""
 
-    def __init__(self, name):
-        self.rules, self.lock = find(name).rules, threading.Lock()
+    def __init__(self, rules):
+        self.rules, self.lock = rules, threading.Lock()
         self.asked, self.kill_at, self.client = [], set(), None
 
     def __call__(self, body):
@@ -55,21 +58,15 @@ def arrived():
     return {entry["receipt"]["provider_id"] for entry in whole if "receipt" in entry}
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_killed_at_50_seeded_points_it_ends_in_the_same_bytes(serve, name):
-    players = RulesBehindAServer(name)
-    models = {role: role for role in (*find(name).roles, "default")}
-    options = {"model": models, "embedder": "lexical", "base_url": serve(players).url}
-    clean = simledger.record(name, config=SMALL[name], store="clean", **options)
-    calls = len(players.asked)
-
+def survive_kills(scenario, config, options, players, calls):
+    """Run `a` to its end through the kills. No reply that had arrived may be asked for again."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(PRELOADED)
     players.asked, players.client = [], processes.Value("i", lock=False)
-    players.kill_at = set(random.Random(name).sample(range(1, calls), KILLS))
+    players.kill_at = set(random.Random(Path(scenario).stem).sample(range(1, calls), KILLS))
     kept = []
     while True:
-        arguments = (name, SMALL[name], options | {"concurrency": CONCURRENCY}, players.client)
+        arguments = (scenario, config, options | {"concurrency": CONCURRENCY}, players.client)
         process = processes.Process(target=record_or_resume, args=arguments)
         process.start()
         process.join()
@@ -78,7 +75,26 @@ def test_killed_at_50_seeded_points_it_ends_in_the_same_bytes(serve, name):
         kept.append((arrived(), len(players.asked)))
 
     assert (process.exitcode, len(kept)) == (0, KILLS)
-    assert simledger.load("a").path.read_bytes() == clean.path.read_bytes()
     assert len(players.asked) <= calls + KILLS * CONCURRENCY
     for identities, asked_by_then in kept:
         assert not identities & set(players.asked[asked_by_then:])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_killed_at_50_seeded_points_it_ends_in_the_same_bytes(serve, name):
+    players = RulesBehindAServer(find(name).rules)
+    models = {role: role for role in (*find(name).roles, "default")}
+    options = {"model": models, "embedder": "lexical", "base_url": serve(players).url}
+    clean = simledger.record(name, config=SMALL[name], store="clean", **options)
+    survive_kills(name, SMALL[name], options, players, len(players.asked))
+    assert simledger.load("a").path.read_bytes() == clean.path.read_bytes()
+
+
+def test_killed_50_times_in_arrival_order_it_logs_every_reply_and_replays(serve):
+    players, turns = RulesBehindAServer(bazaar.slow_price), 40
+    options = {"model": "m", "base_url": serve(players).url}
+    file = shutil.copy(bazaar.__file__, "bazaar.py")
+    survive_kills(file, {"turns": turns}, options | {"order": "arrival"}, players, 5 * turns)
+    run = simledger.replay("a", file)
+    assert run.results == bazaar.worked_out(raw_logs.read(run.path), turns)
+    assert len(set(players.asked)) == len(run.seqs("llm.called")) == 5 * turns

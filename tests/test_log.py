@@ -1,6 +1,7 @@
 """The log: its bytes, its chain, and what it refuses."""
 
 import json
+import random
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -277,3 +278,54 @@ def test_an_event_too_long_to_read_back_is_not_written():
     with pytest.raises(simledger.ScenarioFailed, match="64 MiB"):
         simledger.record(emitting(Said("x" * 64 * 2**20)), name="a")
     assert simledger.verify("a")
+
+
+class Memory(BaseModel):
+    rounds: int
+    window: int = 10**9
+
+
+def memories(rounds, window=10**9):
+    """A prompt for each round. It gains 200 bytes that no earlier round has."""
+    notes = [random.Random(n).randbytes(98).hex() + " é\n" for n in range(rounds)]
+    return ["Notes:\n" + "".join(notes[: n + 1][-window:]) + "Go on." for n in range(rounds)]
+
+
+@scenario(rules=lambda request: sha256(request.messages[0]["content"].encode()).hexdigest()[:8])
+async def remembering(run, config: Memory):
+    for prompt in memories(config.rounds, config.window):
+        await run.chat(prompt, actor="ada")
+
+
+def test_a_prompt_that_grows_each_round_grows_the_log_linearly():
+    short, long = (simledger.record(remembering, config={"rounds": n}) for n in (100, 1000))
+    assert long.path.stat().st_size <= 12 * short.path.stat().st_size
+    assert long.conversation(long.seqs("llm.called")[-1])[0]["content"] == memories(1000)[-1]
+
+
+@pytest.mark.parametrize("window", [10**9, 10])
+def test_messages_stored_as_differences_read_whole(window):
+    parent = simledger.record(remembering, config={"rounds": 30, "window": window})
+    fork = simledger.fork(parent, config={"rounds": 40}, reply=(parent.seqs("llm.called")[20], "x"))
+    for run, prompts in ((parent, memories(30, window)), (fork, memories(40, window))):
+        assert sum("delta" in e["data"] for e in raw_logs.read(run.path)) >= len(prompts) - 4
+        for query in ("SELECT prompt FROM calls", "SELECT content AS prompt FROM message_added"):
+            assert [row["prompt"] for row in run.sql(f"{query} ORDER BY seq")] == prompts
+        packed = simledger.load(simledger.pack(simledger.replay(run)))
+        backwards = [packed.conversation(seq) for seq in reversed(packed.seqs("llm.called"))]
+        assert [message["content"] for [message] in backwards] == prompts[::-1]
+
+
+@given(st.lists(st.tuples(st.integers(0, 900), st.integers(0, 300), st.text()), max_size=8))
+def test_any_edits_of_a_long_prompt_read_back(edits):
+    prompts = memories(4)[-1:]
+    for start, length, text in edits:
+        prompts.append(prompts[-1][:start] + text + prompts[-1][start + length :] + text)
+
+    @scenario(rules=lambda request: "Yes.")
+    async def editing(run):
+        for prompt in prompts:
+            await run.chat(prompt)
+
+    run = simledger.record(editing)
+    assert [run.conversation(seq)[0]["content"] for seq in run.seqs("llm.called")] == prompts

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _WAY_OUT = "Nothing was run. Undo the change, or start another study with --name."
 _SET_ASIDE = re.compile(r",failed-\d+$")
+_EVERY_EVENT = 2**53 - 1  # the largest number that all readers of JSON keep exactly
 
 
 def fitted(plan: Plan, folder: StudyFolder) -> Plan:
@@ -41,6 +42,8 @@ def fitted(plan: Plan, folder: StudyFolder) -> Plan:
             raise BadInput(f"{plan.name} is a study of {before.scenario}. {_WAY_OUT}")
         runs = {cell.digest: cell.run for cell in before.cells if cell.run in store}
         earlier = [*before.retired, *runs.values()]
+        if _began_in_format_1(earlier, store):
+            plan = _reading_as_format_1(plan)
         runs = dict(_digests_of(before.retired, store)) | runs
         cells = [msgspec.structs.replace(c, run=runs.get(c.digest, c.run)) for c in cells]
     elif plan.name in store:
@@ -50,6 +53,24 @@ def fitted(plan: Plan, folder: StudyFolder) -> Plan:
     return replace(
         plan, manifest=msgspec.structs.replace(plan.manifest, cells=cells, retired=retired)
     )
+
+
+def _began_in_format_1(runs: list[str], store: Store) -> bool:
+    for name in filter(store.__contains__, runs):
+        with suppress(DamagedLog):
+            started = store.open(name).started
+            if started.format == 1 or started.format_1_until == _EVERY_EVENT:
+                return True
+    return False
+
+
+def _reading_as_format_1(plan: Plan) -> Plan:
+    """Format 2 finds other values in some replies, and a study's cells must all read alike."""
+    setups = {
+        name: replace(s, started=msgspec.structs.replace(s.started, format_1_until=_EVERY_EVENT))
+        for name, s in plan.setups.items()
+    }
+    return replace(plan, setups=setups)
 
 
 def reusing(plan: Plan, old: Study) -> Plan:
@@ -71,8 +92,11 @@ def fork_for(plan: Plan, cell: Cell, store: Store, options: Options) -> tuple[Fo
     parent, setup = plan.parents[cell.run], plan.setup_of(cell)
     run = store.open(parent.run).reread(may_be_cut=True)
     fork = Fork(run, setup.source, replace(parent.changes, models=setup.models), options)
-    inherited = {name: getattr(fork.started, name) for name in ("parent", "format_1_until")}
-    return fork, plan.scenario.job(msgspec.structs.replace(setup.started, **inherited), setup.files)
+    until = max(fork.started.format_1_until, setup.started.format_1_until)
+    started = msgspec.structs.replace(
+        setup.started, parent=fork.started.parent, format_1_until=until
+    )
+    return fork, plan.scenario.job(started, setup.files)
 
 
 def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | None]]:
@@ -147,7 +171,8 @@ def _digests_of(retired: list[str], store: Store) -> Iterator[tuple[str, str]]:
 
 
 def _change(before: RunStarted, after: RunStarted) -> str:
-    before = msgspec.structs.replace(before, format=after.format, parent=after.parent)
+    ignored = {name: getattr(after, name) for name in ("format", "parent", "format_1_until")}
+    before = msgspec.structs.replace(before, **ignored)
     changes = [
         f"{name.removeprefix('config.')} was {text_of(old)} and is now {text_of(new)}"
         for name, (old, new) in changed_leaves(plain(before), plain(after)).items()

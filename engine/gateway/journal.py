@@ -142,7 +142,7 @@ class Journal:
     def retire(self) -> None:
         """Once the run has finished, and so its log has every reply, keep only the bills."""
         bills = [Entry(*each.id, each.step, each.usd, each.receipt) for each in self.entries()]
-        if any(entry.step == "sent" for entry in bills):
+        if any(entry.step in ("sent", "arrived") for entry in bills):  # an effect only arrives
             receipts = (encode(receipt) + b"\n" for receipt in _receipts_in(bills))
             write_whole(self._path.with_name(RECEIPTS), receipts)
             calls, usd = _spent_in(bills)

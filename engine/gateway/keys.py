@@ -2,6 +2,7 @@
 
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterable
 from urllib.parse import quote
 
@@ -13,17 +14,20 @@ REDACTED = "[redacted]"
 _PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z-]{0,19}", re.DOTALL)  # such as "none" or "anything"
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _SURE_LENGTH = 20
+_LIKE_A_KEY = re.compile(r"sk-[\w-]{17,}")  # as OpenAI's, Anthropic's and many others' are
 
 
 class Secrets:
     """The run's own keys, and whatever else the environment calls one."""
 
     def __init__(self, own: Iterable[str] = ()) -> None:
-        named = {n: value.strip() for n, value in os.environ.items() if _SECRET_NAME.search(n)}
+        values = {name: value.strip() for name, value in os.environ.items()}
+        named = {n: v for n, v in values.items() if _SECRET_NAME.search(n) or _LIKE_A_KEY.match(v)}
         # SORT_KEY or EOS_TOKEN can hold an ordinary word, which a prompt or a reply may contain.
         sure = [v for n, v in named.items() if n.endswith("API_KEY") or len(v) >= _SURE_LENGTH]
-        self._in_data = _spellings([*own, *sure])
-        self._in_messages = _spellings([*self._in_data, *named.values()])
+        keys = [*own, *sure]
+        self._in_data = _spellings(keys)
+        self._in_messages = _spellings([*keys, *named.values()])
         self.encoded = [secret.encode(errors="replace") for secret in self._in_data]
 
     def redact(self, text: str) -> str:
@@ -53,11 +57,19 @@ class Secrets:
 
 
 def _spellings(values: Iterable[str]) -> list[str]:
-    """Each secret as it is, in a URL and in JSON. Longest first, as one may contain another."""
+    """Each secret as it is, in a URL, in JSON and in base64. Longest first, as they may nest."""
     found = set()
     for value in values:
         if not _PLACEHOLDER.fullmatch(value):
             in_json = encode(clean_text(value))[1:-1].decode()
             found |= {value, quote(value, "", errors="replace"), in_json}
             found.add(in_json.replace("/", r"\/"))
+            found.update(_in_base64(value.encode(errors="replace")))
     return sorted(found, key=lambda secret: (-len(secret), secret))
+
+
+def _in_base64(secret: bytes) -> Iterable[str]:
+    """Bytes are logged in base64, which goes by threes. A secret may start at any of the three."""
+    for skipped in range(3) if len(secret) >= _SURE_LENGTH else ():
+        rest = secret[skipped:]
+        yield b64encode(rest[: len(rest) // 3 * 3]).decode()
