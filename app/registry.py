@@ -63,7 +63,7 @@ def find_beside(given: ScenarioName, wanted: str, store: Path) -> Scenario:
 
 
 def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
-    """The code of a stored run. The log names it, but only the user's own say-so loads it."""
+    """The code of a stored run: what the user names, or else its own file if that is unchanged."""
     name, source = run.started.scenario, run.metadata and run.metadata.source
     if given is not None:
         return find_beside(given, name, run.path.parent.parent)

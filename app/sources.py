@@ -18,6 +18,7 @@ from simledger.events.errors import BadInput, SimledgerError
 from simledger.replay.metadata import Source as Source
 
 MODULE_PREFIX = "simledger_file_"
+_SCRIPTS = ("__main__", "__mp_main__")  # the second is a script's name in its worker processes
 
 loading: ContextVar[Path | None] = ContextVar("loading", default=None)
 
@@ -29,7 +30,7 @@ def source_of(function: Callable[..., Any], projections: list[str]) -> Source | 
         return None
     with suppress(OSError, ValueError):
         path = Path(os.path.relpath(file)).as_posix()
-        digest, is_script = sha256(Path(file).read_bytes()), function.__module__ == "__main__"
+        digest, is_script = sha256(Path(file).read_bytes()), function.__module__ in _SCRIPTS
         return Source(path, digest.hexdigest(), is_script, tuple(projections))
     return None
 
@@ -96,7 +97,7 @@ def refuse_while_loading() -> None:
 def _is_installed(module: str) -> bool:
     if module.startswith("simledger.scenarios."):
         return True
-    if module == "__main__" or module.startswith(MODULE_PREFIX):
+    if module in _SCRIPTS or module.startswith(MODULE_PREFIX):
         return False
     from importlib.metadata import entry_points
 

@@ -67,10 +67,16 @@ def _is_same(live: Any, rebuilt: Any, depth: int) -> bool:
     if isinstance(live, list | tuple | deque) and type(live) is type(rebuilt):
         pairs = zip(live, rebuilt, strict=False)
         return len(live) == len(rebuilt) and all(_is_same(a, b, depth + 1) for a, b in pairs)
-    if type(live) is type(rebuilt) and hasattr(live, "__dict__"):
-        public = ({k: v for k, v in vars(each).items() if k[0] != "_"} for each in (live, rebuilt))
-        return _is_same(next(public), next(public), depth + 1)
     if isinstance(live, float) and isinstance(rebuilt, float):
         return live != live and rebuilt != rebuilt  # both NaN
-    is_plain = isinstance(live, int | str | bytes | set | frozenset) or hasattr(live, "as_tuple")
-    return type(live) is type(rebuilt) and not is_plain  # nothing can be told of any other type
+    if type(live) is not type(rebuilt):
+        return False
+    if _attributes(live) or hasattr(live, "__dict__"):
+        return _is_same(_attributes(live), _attributes(rebuilt), depth + 1)
+    return type(live).__eq__ is object.__eq__  # such objects are unequal even when they are alike
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
+    names = (*getattr(value, "__dict__", ()), *slots)
+    return {name: getattr(value, name, None) for name in names if not name.startswith("_")}

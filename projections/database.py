@@ -104,7 +104,7 @@ class Database:
         """Read the rows before the next query. JSON columns come decoded."""
         if not sql.strip(" \n\t;"):
             raise BadInput("The query is blank. Try `SHOW TABLES`.")
-        with self._running(sql) as sql:
+        with self._running(sql, parameters) as sql:
             description = self.connection.execute(sql, list(parameters)).description or []
         names = _numbered(column[0] for column in description)
         is_json = [str(column[1]) == "JSON" for column in description]
@@ -144,7 +144,7 @@ class Database:
             return list(islice(self.query(sql), most))
 
     @contextmanager
-    def _running(self, sql: str) -> Iterator[str]:
+    def _running(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[str]:
         """Build what the query names, and put DuckDB's errors in plain words. Gives it checked."""
         self._sql, words = sql.lower(), set(re.findall(r"\w+", sql.lower()))
         try:
@@ -154,7 +154,7 @@ class Database:
             for word in words:
                 self._add_found(word)
             self.build(sorted(words))
-            yield self._checked(sql)
+            yield self._checked(sql, parameters)
         except duckdb.Error as error:
             if missing := re.search(r'Table with name "?(\w+)"? does not exist', str(error)):
                 self._add_found(None)
@@ -173,15 +173,16 @@ class Database:
             if found not in self._built:
                 self._unbuilt.setdefault(found, partial(self._build_table, found, table))
 
-    def _checked(self, sql: str) -> str:
+    def _checked(self, sql: str, parameters: Sequence[Any]) -> str:
         tables = {}
         for name in self._built if sql else ():
             relation = self.connection.sql(f"FROM {quoted(name)}")
             tables[name] = dict(zip(relation.columns, map(str, relation.types), strict=True))
         columns = (each for table in tables.values() for each in table.items())
         names = [name.lower() for name, kind in columns if "JSON" in kind]
-        may_use_json = any(name in self._sql for name in names) or (names and "order" in self._sql)
-        return json_checks.checked(sql, tables) if may_use_json else sql
+        signs = [*names, "order", "columns", "#"] if names else []  # the last three need no name
+        may_use_json = any(sign in self._sql for sign in signs)
+        return json_checks.checked(sql, tables, parameters) if may_use_json else sql
 
     def _build_table(self, name: str, table: Table) -> None:
         names = dict(zip(table.columns, views.distinct_names(table.columns), strict=True))

@@ -6,7 +6,8 @@ refuses the first. Where DuckDB gives no plan, it goes by the query's text, and 
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import duckdb
@@ -18,28 +19,47 @@ _BY_ORDER = re.compile(r"(arg_?)?(min|max)(_by|_null)?|median|quantile(_disc)?|g
 _LIST_BY_ORDER = re.compile(r"(list|array)_(reverse_)?(sort|grade_up)")
 _INEQUALITIES = re.compile(r"COMPARE_(GREATER|LESS|BETWEEN|NOT_BETWEEN).*")
 _ROUNDING_TYPES = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "DECIMAL")
+_WRITTEN_CAST = re.compile(rb"::|(try_)?cast\s*\(", re.IGNORECASE)
+_TEXT_OR_PARAMETER = re.compile(r"""'[^']*'|"[^"]*"|--.*|\?|\$\d+""")
 
 Node = dict[str, Any]
 
 
-def checked(sql: str, tables: Mapping[str, Mapping[str, str]]) -> str:
+def checked(
+    sql: str, tables: Mapping[str, Mapping[str, str]], parameters: Sequence[Any] = ()
+) -> str:
     """The query to run in place of `sql`. `tables` gives each table's column types."""
-    plan = _plan_of(sql, tables)
+    plan, text = _plan_of(_with_numbers(sql, parameters), tables), sql.encode()
     nodes = list(_nodes(plan))
     is_by_all = bool(re.search(r"order\s+by\s+all\b", sql, re.IGNORECASE))
     keys = (key for node in nodes for key in _sort_keys(node, is_by_all))
-    if _seems_to_sort_json(sql, tables) if plan["error"] else any(map(_is_json, keys)):
+    sorts_json = _seems_to_sort_json(sql, tables) if plan["error"] else any(map(_is_json, keys))
+    casts = {place for node in nodes if (place := _rounding_cast(node, text))}
+    if sorts_json or any(length == 0 for _, length in casts):  # as in USING: nowhere to mend it
         raise BadInput(
             "The query sorts or compares JSON values, which would go by their text and put 9.5 "
             "above 100. A field is JSON if it has no fixed type, or if runs give it different "
             "types. Say which you mean, as in `score::DOUBLE` or `params ->> 'name'`, or narrow "
             "the query with --run."
         )
-    text = sql.encode()
-    for start, length in sorted(set(filter(None, map(_rounding_cast, nodes))), reverse=True):
+    for start, length in sorted(casts, reverse=True):
         end = start + length
         text = b"%b(%b)::DOUBLE%b" % (text[:start], text[start:end], text[end:])
     return text.decode()
+
+
+def _with_numbers(sql: str, parameters: Sequence[Any]) -> str:
+    """Zeros for the parameters that are numbers, so that the plan has the casts that they cause."""
+    positions = count()
+
+    def stand_in(found: re.Match[str]) -> str:
+        if (word := found[0])[0] not in "?$":
+            return word
+        place = next(positions) if word == "?" else int(word[1:]) - 1
+        is_number = 0 <= place < len(parameters) and type(parameters[place]) in (int, float)
+        return "0" * len(word) if is_number else word
+
+    return _TEXT_OR_PARAMETER.sub(stand_in, sql)
 
 
 def selected_columns(sql: str) -> int | None:
@@ -103,13 +123,13 @@ def _sort_keys(node: Node, is_by_all: bool) -> list[Node]:
     return [node["left"]] if _INEQUALITIES.fullmatch(str(node.get("comparison"))) else []
 
 
-def _rounding_cast(node: Node) -> tuple[int, int] | None:
-    """Where DuckDB itself casts JSON to a rounder type. The user's own cast has its own place."""
+def _rounding_cast(node: Node, sql: bytes) -> tuple[int, int] | None:
+    """The start and length of a JSON value that DuckDB would round, with no cast written."""
     if node.get("type") != "OPERATOR_CAST" or node["return_type"]["id"] not in _ROUNDING_TYPES:
         return None
-    [child] = node["children"]
-    own, childs = ((n.get("query_location"), n.get("query_location_length")) for n in (node, child))
-    return (int(own[0] or 0), own[1]) if _is_json(child) and own == childs and own[1] else None
+    start, length = node.get("query_location") or 0, node.get("query_location_length") or 0
+    is_written = 0 < start < len(sql) and _WRITTEN_CAST.match(sql, start)
+    return (start, length) if _is_json(node["children"][0]) and not is_written else None
 
 
 def _is_json(node: Node) -> bool:

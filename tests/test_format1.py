@@ -117,7 +117,7 @@ def test_a_fork_keeps_the_history_as_format_1_read_it(cli, server, flags):
     fourth = simledger.load("whole").seqs("decision.made")[3]
     assert "--effects" in cli(f"fork whole {flags} --flip {fourth}", expect=3).err
     flags += " --effects keep"
-    # Format 1 read the three replies as 1, nothing and 4. Format 2 reads 5, 3 and 4.
+    # Format 1 read the three replies as 1, nothing and 4. Format 2 reads nothing, 3 and 4.
     flipped = cli(f"fork whole --name flipped --flip {fourth} {flags}").json
     assert flipped["results"]["total"] == 4 + 1 + 3 + 4
     moved = cli(f"fork whole --name moved --at {fourth} --model other {flags}").json
@@ -126,7 +126,7 @@ def test_a_fork_keeps_the_history_as_format_1_read_it(cli, server, flags):
         assert calls_and_decisions(name, fourth) == calls_and_decisions("whole", fourth)
         cli(f"replay {name}")
         cli(f"verify {name}")
-    assert cli(f"fork whole {flags}").json["results"]["total"] == 2 * (5 + 3 + 4)
+    assert cli(f"fork whole {flags}").json["results"]["total"] == 2 * (3 + 4)
 
 
 def test_a_fork_is_refused_if_global_randomness_would_change_the_history():
@@ -145,7 +145,7 @@ def test_a_fork_is_refused_if_global_randomness_would_change_the_history():
 
 def test_a_study_grows_with_cells_that_read_replies_as_its_first_did(server):
     def sweep(seeds, name="study", **options):
-        spec = {"scenario": "haggling.py", "seeds": seeds, "model": "mistral:7b"}
+        spec = {"scenario": find("haggling.py"), "seeds": seeds, "model": "mistral:7b"}
         spec["embedder"] = "lexical"
         options |= {"base_url": server.url, "switch_endpoint": True, "workers": 1}
         study = simledger.sweep(spec, name=name, **options)
@@ -158,4 +158,4 @@ def test_a_study_grows_with_cells_that_read_replies_as_its_first_did(server):
     assert len(server.requests) == 10
     simledger.replay("study,seed=2")
     assert sweep([2, 3], effects="keep") == [8, 8]
-    assert sweep([2, 4], name="new", reuse="study", effects="keep") == [24, 24]
+    assert sweep([2, 4], name="new", reuse="study", effects="keep") == [14, 14]

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 from pydantic import BaseModel
@@ -164,6 +165,33 @@ def test_a_field_that_another_run_gives_as_text_is_never_sorted_as_text(query):
     with pytest.raises(BadInput, match="::DOUBLE"):
         values(query, *parameters)
     assert values("SELECT max(score::DOUBLE) FROM thing_scored WHERE run = 'a'") == [10]
+
+
+class Said(Event, tag="thing.said"):
+    value: Any
+
+
+def test_a_fraction_in_a_field_of_no_fixed_type_is_never_rounded():
+    @scenario
+    async def saying(run):
+        run.emit(Said(2.6))
+
+    simledger.record(saying)
+    conditions = (
+        "value = 3",
+        "s.value IN (3, 4)",
+        '"value" BETWEEN 3 AND 4',
+        "value >= 3",
+        "CASE value WHEN 3 THEN true ELSE false END",
+        "json_extract(value, '$') = 3",
+        "value = ?",
+        "value != 2.6",
+        "value::DOUBLE != 2.6",
+        "CAST(value AS INT) != 3",
+    )
+    assert values(f"SELECT [{', '.join(conditions)}] FROM thing_said s", 3) == [[False] * 10]
+    with pytest.raises(BadInput, match="::DOUBLE"):
+        simledger.sql("FROM thing_said JOIN (SELECT 3 AS value) USING (value)")
 
 
 class Learned(Event, tag="value.learned", omit_defaults=True):

@@ -9,6 +9,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import numpy
@@ -233,23 +235,43 @@ def test_a_leftover_sdk_call_reaches_no_server(serve, call):
     assert len(server.requests) == 1
 
 
+@dataclass(slots=True)
+class Account:
+    amount: int = 0
+
+
 class Total(simledger.Projection):
     def __init__(self):
-        self.amounts = []
+        self.amounts, self.account, self.exact = [], Account(), Fraction()
+        self.unequal = [object(), float("nan"), random.Random(0), numpy.zeros(2)]
 
     @simledger.on(simledger.BidPlaced)
     def add(self, record):
         self.amounts.append(record.data.amount)
+        self.account.amount += record.data.amount
+        self.exact += record.data.amount
 
 
-def test_a_changed_view_gives_no_results():
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda view: view.amounts.append(5),
+        lambda view: setattr(view.account, "amount", 15),
+        lambda view: setattr(view, "exact", view.exact + 5),
+    ],
+)
+def test_a_changed_view_gives_no_results(change):
+    @scenario
     async def meddling(run):
         run.emit(simledger.BidPlaced(10))
-        run.view(Total).amounts.append(5)
-        return sum(run.view(Total).amounts)
+        view = run.view(Total)
+        if run.seed:
+            change(view)
+        return max(sum(view.amounts), view.account.amount, int(view.exact))
 
+    assert simledger.record(meddling).results == {"result": 10}
     with pytest.raises(Stopped, match=r"run.view\(Total\)"):
-        record(meddling)
+        simledger.record(meddling, seed=1, name="a")
     assert simledger.load("a").results == {}
 
 
