@@ -39,6 +39,11 @@ from simledger.events.writer import LogWriter
 
 MAX_LOGGED_ARGUMENT_BYTES = 2000
 UNUSABLE_WINDOW = 20
+_CHANGED_PARTIAL = (
+    "An effect is a functools.partial, and a value that it binds changed during the call, so the "
+    "run could not be replayed. Keep an effect's state in an object and pass its method, with "
+    "rerun=True. Pass its inputs as arguments of run.effect."
+)
 
 
 class Effect(NamedTuple):
@@ -214,10 +219,9 @@ class Calls:
         arguments = deepcopy(effect.arguments)  # it runs later, on another thread
         name = getattr(function, "__qualname__", f"{type(function).__name__}.__call__")
         logged = encode(plain(arguments))
-        self._writer.refuse_secrets(logged, f"An argument of {name}")
-        identity = b"" if version is None else encode(version)
-        if isinstance(function, partial) and self._writer.length > self._format_1_until:
-            identity += _identity_of_partial(function)
+        bound = _bound_by(function) if self._writer.length > self._format_1_until else b""
+        self._writer.refuse_secrets(logged + bound, f"An argument of {name}")
+        identity = (b"" if version is None else encode(version)) + bound
         key = digest_of(b"effect" + name.encode() + logged + identity).hex()
         shown = msgspec.json.decode(logged) if len(logged) <= MAX_LOGGED_ARGUMENT_BYTES else None
         returns = _return_type(function)
@@ -226,6 +230,8 @@ class Calls:
             sample = self._next_sample(key)
             request = EffectRequest(key, sample, name, function, arguments, effect.rerun)
             got: EffectResponse = await self._scheduler.ask(request)
+            if bound and bound != _bound_by(function):
+                self._writer.halt(Stopped(_CHANGED_PARTIAL))
             event = EffectRan(key, sample, name, shown, got.value, got.error, version)
             seq = self._writer.write(event, actor, causes)
             if got.error is not None:
@@ -300,8 +306,10 @@ def _never() -> Promise[Any]:
     return Promise()
 
 
-def _identity_of_partial(function: "partial[Any]") -> bytes:
+def _bound_by(function: Callable[..., Any]) -> bytes:
     """All partials have one name, so what they bind must tell them apart."""
+    if not isinstance(function, partial):
+        return b""
     bound = [getattr(function.func, "__qualname__", "")]
     for name, value in (*enumerate(function.args), *sorted(function.keywords.items())):
         with suppress(TypeError, ValueError):  # such as a client, which is no input

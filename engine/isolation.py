@@ -118,7 +118,8 @@ def _guard_threads() -> None:
     """
     from concurrent.futures import ThreadPoolExecutor
 
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @wraps(start)
     def guarded_start(thread: Any) -> None:

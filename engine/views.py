@@ -73,7 +73,8 @@ def _is_same(live: Any, rebuilt: Any, depth: int) -> bool:
         return False
     if _attributes(live) or hasattr(live, "__dict__"):
         return _is_same(_attributes(live), _attributes(rebuilt), depth + 1)
-    return type(live).__eq__ is object.__eq__  # such objects are unequal even when they are alike
+    # With no equality of their own, two objects are unequal even when they are alike.
+    return not any("__eq__" in vars(kind) for kind in type(live).__mro__[:-1])
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -148,7 +148,7 @@ def test_results_are_numbers():
         "SELECT score FROM thing_scored WHERE run = 'a' QUALIFY rank() OVER (ORDER BY score) = 2",
         "SELECT max(score) OVER () FROM thing_scored WHERE run = 'a' LIMIT 1",
         "SELECT a FROM (PIVOT (SELECT run, score FROM thing_scored) ON run USING max(score))",
-        "SELECT s.score FROM thing_scored s JOIN 'runs.csv' USING (run) ORDER BY score DESC LIMIT 1",
+        "SELECT score FROM thing_scored JOIN 'runs.csv' USING (run) ORDER BY score DESC LIMIT 1",
     ],
 )
 def test_a_field_that_another_run_gives_as_text_is_never_sorted_as_text(query):

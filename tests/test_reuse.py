@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import mkdtemp
@@ -161,7 +162,7 @@ def test_a_fork_of_a_failed_run_keeps_its_clock_and_so_its_replies():
             await run.chat(f"It is {now.value}.")
         return run.sede if has_typo else run.seed
 
-    with pytest.raises(simledger.ScenarioFailed, match="simledger.fork"):
+    with pytest.raises(simledger.ScenarioFailed, match=r"simledger\.fork"):
         simledger.record(timely, model=model, name="a")
     has_typo = False
     meter = simledger.fork("a", model=model).meter
@@ -193,6 +194,19 @@ def test_a_paid_effect_runs_again_only_for_a_new_version():
     assert simledger.fork(run, effects="rerun").results == {"result": 1}
     version = 2
     assert simledger.fork(run).results == {"result": 2}
+
+
+def test_partials_are_told_apart_by_what_they_bind():
+    word = "fish"
+
+    @scenario
+    async def shouting(run):
+        return (await run.effect(partial(str.upper, word), rerun=False)).value
+
+    run = simledger.record(shouting)
+    assert simledger.fork(run).meter.kept == 1
+    word = "fowl"
+    assert simledger.fork(run).results == {"result": "FOWL"}
 
 
 class Rounds(BaseModel):

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -41,6 +42,7 @@ WAYS_OUT = {
     "argument": lambda run: run.effect(len, KEY),
     "long argument": lambda run: run.effect(len, [KEY, "x" * 5000]),
     "bytes argument": lambda run: run.effect(len, KEY.encode()),
+    "bound argument": lambda run: run.effect(partial(len, KEY)),
     "prompt": lambda run: run.chat(f"Use {KEY}."),
     "long prompt": lambda run: run.chat("Words. " * 200 + KEY),
     "parameter": lambda run: run.chat("Hello.", user=KEY),
@@ -289,6 +291,20 @@ def test_a_misspelt_role_is_named_before_any_call(cli, serve, roles):
         Path("court.py").write_text(source.replace("role='judge'", "role='jugde'"))
         assert "judge" in cli(f"run court.py {flags}", expect=1).err
     assert server.requests == []
+
+
+def test_a_partial_that_changes_what_it_binds_stops_at_its_first_call():
+    def step(world):
+        world["position"] += 1
+
+    async def walking(run):
+        world = {"position": 0}
+        for _ in range(2):
+            await run.effect(partial(step, world), rerun=True)
+
+    with pytest.raises(Stopped, match="pass its method"):
+        record(walking)
+    assert len(simledger.load("a")) == 1
 
 
 def cancelled():
