@@ -93,7 +93,7 @@ class Scheduler:
             if slip := isolation.foreign_await:
                 task.error = RuntimeError(FOREIGN_AWAIT).with_traceback(slip.__traceback__)
                 return task
-            # A halted run's branches wait for nothing.
+            # No response is due only when the run has halted and its branches are parked.
             if task.done or (promise := self._responses.next()) is None:
                 return task
             self._settle(promise)

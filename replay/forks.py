@@ -269,7 +269,7 @@ def is_reusable_in(started: RunStarted) -> Callable[[AnyResponse], bool]:
         if isinstance(response, EffectResponse):  # its `rerun=` is known only once it is called
             return response.error is None
         model = models.get(getattr(response, "role", EMBEDDER)) or models[DEFAULT_ROLE]
-        # Another name is that of the parent's own history, or of a reply given by hand.
+        # Under another name it came before a branch point or was given by hand, so it stays.
         if model.name not in (response.model, AS_ASKED):
             return True
         is_rejection = getattr(response, "outcome", None) == "rejected"

@@ -268,7 +268,7 @@ class _Runner:
             hurry = True
             raise
         except MostlyUnusable as stop:
-            # So many rejections are the server's fault, not the requests'. A resume asks again.
+            # The server is at fault, so cut the rejections from the log. A resume asks again.
             if stop.first_rejection is not None:
                 keep = writer.index.offsets[max(stop.first_rejection, len(self._run))]
             raise

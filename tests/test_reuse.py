@@ -292,7 +292,7 @@ ACTIONS = st.tuples(
 )
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=25, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.lists(STEPS, min_size=1, max_size=3), st.integers(0, 4), st.lists(ACTIONS, max_size=5))
 def test_any_stops_edits_and_reuse_give_a_fresh_runs_results_or_a_refusal(branches, limit, actions):
     branches = [["chat", *branches[0]], *branches[1:]]

@@ -34,7 +34,7 @@ _EVERY_EVENT = 2**53 - 1  # the largest number that all readers of JSON keep exa
 
 
 def fitted(plan: Plan, folder: StudyFolder) -> Plan:
-    """A cell is known by its first event, so it keeps its run when a condition is renamed."""
+    """Match cells to stored runs by their first event, so a renamed condition keeps its runs."""
     store, cells, earlier = folder.store, plan.manifest.cells, list[str]()
     if folder.exists():
         before = folder.manifest()
@@ -163,7 +163,7 @@ def set_aside(run: Recording, store: Store, name: str) -> None:
 
 
 def _digests_of(retired: list[str], store: Store) -> Iterator[tuple[str, str]]:
-    """Runs that left the study, and may come back under another name."""
+    """The digest and name of each run that left the study, in case a new cell is the same."""
     for name in retired:
         if name in store and not _SET_ASIDE.search(name):
             with suppress(DamagedLog):
