@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _FENCED = re.compile(r"```(?:[\w-]*\n)?(.*?)```", re.DOTALL)
-_OBJECT_START = re.compile(r'\{\s*["}]')
+_VALUE_START = re.compile(r'[\["]|-?\d')
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{$")
 
 
@@ -154,7 +154,10 @@ def _read_json(text: str, schema: "type[BaseModel]", as_format_1: bool) -> Any:
     fenced = _FENCED.findall(answer)
     if len(fenced) == 1 and (as_format_1 or not fenced[0].lstrip().startswith("{")):
         with suppress(ValueError):
-            return _finite(schema.model_validate_json(fenced[0]))
+            value = _finite(schema.model_validate_json(fenced[0]))
+            others = () if as_format_1 else _fitting(_FENCED.sub(" ", answer), schema)
+            if all(other == value for other in others):  # else the fence may hold an example
+                return value
     if as_format_1 or "{" not in answer:
         lone = answer[answer.find("{") : answer.rfind("}") + 1]
         is_whole = answer[:1] == "[" or not as_format_1
@@ -162,17 +165,32 @@ def _read_json(text: str, schema: "type[BaseModel]", as_format_1: bool) -> Any:
     if _LIST_OF_OBJECTS.search(answer[: answer.index("{") + 1]):  # its items are not the answer
         return _finite(schema.model_validate_json(answer))
     fields = {name for key, field in schema.model_fields.items() for name in (key, field.alias)}
-    objects = list(_objects_in(answer))
+    objects = list(_objects_in(answer, {name for name in fields if name}))
     relevant = [each for each in objects if fields & each[1].keys()] or objects
     if not relevant or any(value != relevant[0][1] for _, value in relevant):
         raise ValueError("no object, or several")
     return _finite(schema.model_validate_json(relevant[0][0]))
 
 
-def _objects_in(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each outermost JSON object in a text, as written and as read. A broken one raises."""
+def _fitting(text: str, schema: "type[BaseModel]") -> Iterator[Any]:
+    """Each list, string or number in a text that the schema takes."""
     decode, place = json.JSONDecoder().raw_decode, 0
-    while found := _OBJECT_START.search(text, place):
+    while found := _VALUE_START.search(text, place):
+        place = found.end()
+        with suppress(ValueError, RecursionError):
+            place = decode(text, found.start())[1]
+            yield schema.model_validate_json(text[found.start() : place])
+
+
+def _objects_in(text: str, fields: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each outermost JSON object in a text, as written and as read.
+
+    A broken one raises, such as `{amount: 5}`, since it may be the answer and the rest examples.
+    """
+    names = "|".join(map(re.escape, sorted(fields)))
+    start = re.compile(rf"""\{{\s*(["}}]|'?({names})'?\s*:)""")
+    decode, place = json.JSONDecoder().raw_decode, 0
+    while found := start.search(text, place):
         try:
             value, place = decode(text, found.start())
         except RecursionError:

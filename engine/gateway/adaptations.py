@@ -11,7 +11,8 @@ from copy import deepcopy
 from typing import Any
 
 from simledger.engine.gateway.failures import ProviderError
-from simledger.engine.gateway.requests import OUTPUT_CAPS, Request, flat_params
+from simledger.engine.gateway.requests import OUTPUT_CAPS, SENT_BACK, Request, flat_params
+from simledger.events.encoding import encode_sorted
 
 SCHEMA_IN_PROMPT = "schema in prompt"
 NO_BUDGET_CAP = "no budget cap"
@@ -19,13 +20,23 @@ NO_BUDGET_CAP = "no budget cap"
 _DROPPABLE = ("seed", "temperature")
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|not allowed|not permitted|unrecogni[sz]ed|unknown|unexpected|extra"
-    r"|only the default|only 1\b|must be (exactly |set to )?1\b|only be set to 1\b"
-    r"|unavailable|deprecated"
+    r"|only the default|unavailable|deprecated"
+    r"|(only|must be|exactly|set to) 1(\.0)?\b(?!\.\d| or)"
 )
 _ABOUT_THE_CAP = re.compile(
     r"max_?(new_|output_?|completion_)?tokens|context.(length|window|size|limit)"
     r"|maximum model length|request too large"
 )
+
+
+def shape_of(request: Request, has_cap: bool) -> bytes:
+    """All that a server looks at when it objects to a spelling: everything but the words."""
+    kinds = set()
+    for message in request.messages:
+        parts = content if isinstance(content := message.get("content"), list) else ()
+        kinds |= {*message, str(message.get("role")), *(str(part.get("type")) for part in parts)}
+    last_role = [message.get("role") for message in request.messages[-1:]]
+    return encode_sorted((request.params, request.schema, has_cap, sorted(kinds), last_role))
 
 
 def body_of(
@@ -42,6 +53,11 @@ def body_of(
     for name in _DROPPABLE:
         if f"no {name}" in adaptations:
             body.pop(name, None)
+    if foreign := {name for name in SENT_BACK if f"no {name}" in adaptations}:
+        body["messages"] = [
+            {name: value for name, value in message.items() if name not in foreign}
+            for message in body["messages"]
+        ]
     if "random_seed" in adaptations and "seed" in body:
         body.setdefault("random_seed", body.pop("seed"))
     for old, new in OUTPUT_CAPS, OUTPUT_CAPS[::-1]:
@@ -54,15 +70,23 @@ def adaptation_for(error: ProviderError, body: dict[str, Any]) -> str | None:
     """What to give up so that the server may take `body`, if it objects only to a spelling."""
     if error.status not in (400, 415, 422):
         return None
-    form = body.get("response_format", {}).get("type")
+    form = wanted.get("type") if isinstance(wanted := body.get("response_format"), dict) else None
     if form and re.search(r"response.format|response_?schema|json_schema|json_object", error.words):
         return f"no {form}"
-    name = unsupported_in(error, [name for name in (*_DROPPABLE, *OUTPUT_CAPS) if name in body])
+    sent = [name for name in (*_DROPPABLE, *OUTPUT_CAPS) if name in body]
+    # A chat may hold another provider's turns, with fields that only that provider takes.
+    sent += [name for name in SENT_BACK if any(name in each for each in body.get("messages", ()))]
+    name = unsupported_in(error, sent)
     return name and f"no {name}"
 
 
 def refuses_cap(error: ProviderError) -> bool:
-    return error.status in (400, 413, 422, 429) and bool(_ABOUT_THE_CAP.search(error.words))
+    """Whether the budget's cap may be the cause, so that the request must be tried without it."""
+    if error.status == 429:  # an ordinary rate limit may mention the cap too, and will pass
+        return "request too large" in error.words
+    if (response := error.as_response()) and response.outcome == "rejected":
+        return True
+    return error.status in (400, 402, 413, 422) and bool(_ABOUT_THE_CAP.search(error.words))
 
 
 def unsupported_in(error: ProviderError, params: Iterable[str]) -> str | None:

@@ -11,6 +11,7 @@ from simledger.engine.gateway.adaptations import (
     adaptation_for,
     body_of,
     refuses_cap,
+    shape_of,
     unsupported_in,
 )
 from simledger.engine.gateway.failures import (
@@ -35,10 +36,10 @@ from simledger.engine.gateway.requests import (
 )
 from simledger.engine.gateway.transport import Transport
 from simledger.events.core import LlmCalled
-from simledger.events.encoding import encode, encode_sorted
+from simledger.events.encoding import encode
 from simledger.events.errors import Stopped
 
-_SMALLEST_CONTEXT = 1000
+_SMALLEST_CONTEXT = 1000  # tokens. No server shortens a prompt to less.
 
 
 class Client:
@@ -50,13 +51,16 @@ class Client:
         transport: Transport,
         *,
         has_budget: bool,
+        key_variable: str | None = None,
     ) -> None:
         self.has_budget = has_budget
         self.tier: str | None = None  # the dearer service tier that the server has used, if any
+        self.markup = 1.0  # the most that a cost stated by the server has been, over our price
+        self._key_variable = key_variable
         self.longest_reply: int | None = None  # known once the server has refused a larger cap
         self._model, self._price, self._transport = model, price, transport
         self._presets = frozenset(PROVIDERS[provider].adaptations if provider else ())
-        # By a request's parameters and schema: what any such request would find out for itself.
+        # By a request's shape: what any such request would find out for itself.
         self._learnt: dict[bytes, frozenset[str]] = {}
         self._warned: set[str] = set()
 
@@ -66,7 +70,7 @@ class Client:
         """`cap` is the budget's limit on the reply's tokens."""
         if isinstance(request, EmbeddingRequest):
             return await self._embed(request)
-        shape = encode_sorted((request.params, request.schema, cap is None))
+        shape = shape_of(request, cap is not None)
         adaptations = set(self._learnt.get(shape, self._presets))
         if request.after_invalid:  # the server may have ignored response_format
             adaptations.add(SCHEMA_IN_PROMPT)
@@ -136,7 +140,7 @@ class Client:
             self._warn_once(response.outcome, cause=error.message)
             usd = None if response.finish_reason else 0.0  # a failed generation may be billed
             return response, Receipt(*request.id, usd, adaptations=adaptations)
-        failure = error.as_failure(self._transport.address, name)
+        failure = error.as_failure(self._transport.address, name, self._key_variable)
         param = unsupported_in(error, flat_params(request.params))
         if param and isinstance(failure, UnknownFailure):
             raise Stopped(
@@ -154,7 +158,7 @@ class Client:
         except ValidationError:
             raise self._no_reply(body) from None
         except ProviderError as error:
-            failure = error.as_failure(self._transport.address, name)
+            failure = error.as_failure(self._transport.address, name, self._key_variable)
             if isinstance(failure, UnknownFailure):
                 raise Stopped(f"{name} would not embed a text: {error.message}") from None
             raise failure from None
@@ -177,9 +181,14 @@ class Client:
         tokens_in = usage.prompt_tokens
         tokens_out = usage.output_tokens if request.logged_as == LlmCalled.tag else 0
         usd = usage.stated_usd
-        if usd is None and self._price and tokens_in is not None and tokens_out is not None:
-            cache = (usage.cache_read or 0, usage.cache_write)
-            usd = self._price.usd(tokens_in, tokens_out, *cache, tier and str(tier))
+        if self._price and tokens_in is not None and tokens_out is not None:
+            if usd is None:
+                cache = (usage.cache_read or 0, usage.cache_write)
+                usd = self._price.usd(tokens_in, tokens_out, *cache, tier and str(tier))
+            else:
+                usd_in, usd_out = self._price.highest_rates(tokens_in, self.tier)
+                if expected := tokens_in * usd_in + tokens_out * usd_out:
+                    self.markup = max(self.markup, usd / expected)
         provider_id = str(fields.get("id") or "") or None
         receipt = Receipt(*request.id, usd, provider_id=provider_id, details=details)
         receipt.cached_tokens = usage.cache_read

@@ -186,7 +186,7 @@ class Dispatcher:
                     if response := await self._attempt(request, route, attempt, call):
                         return response
                 except PassingFailure as failure:
-                    await self._back_off(failure, attempt)
+                    await self._back_off(request, failure, attempt)
         except Exception as error:
             self._stop(error)  # before the slot is free, or the next call would go out
             raise
@@ -197,8 +197,7 @@ class Dispatcher:
         self, request: ModelRequest, route: Route, attempt: int, call: Call
     ) -> AnyResponse | None:
         """None if the budget's cap cut the reply, which must then be asked again."""
-        claim = self._claim(request, route)
-        reserved, is_all = await self._unless_stopped(self._limits.acquire(request.id, claim))
+        claim, reserved, is_all = await self._reserve(request, route)
         cap = None
         if claim.rate and self._options.budget is not None:
             cap = max(1, int((reserved - claim.usd) / claim.rate + 1e-6))
@@ -212,15 +211,16 @@ class Dispatcher:
         except UnknownFailure as failure:
             if request.label not in self._options.reject:
                 self._settle_failure(request, reserved, failure.receipt, False)
-                raise Stopped(
-                    f"{failure.message}\nIf that concerns this one request only, add --reject "
-                    f"{request.label} to log the call as rejected and go on."
-                ) from None
+                raise Stopped(failure.message + _how_to_reject(request)) from None
             response = failure.response or Response(failure.cause, outcome="rejected")
             receipt = failure.receipt or Receipt(*request.id, 0.0)
         except PassingFailure as failure:
-            self._settle_failure(request, reserved, failure.receipt, failure.maybe_billed)
-            raise
+            cause = failure.cause if type(request) is Request else None
+            if cause is None or request.label not in self._options.reject:
+                self._settle_failure(request, reserved, failure.receipt, failure.maybe_billed)
+                raise
+            response = Response(cause, outcome="rejected")
+            receipt = failure.receipt or Receipt(*request.id, 0.0)
         except Exception:
             self._settle(request, "failed")
             raise
@@ -244,6 +244,19 @@ class Dispatcher:
                 return None
         self._settle(request, "arrived", reserved, receipt, response)
         return response
+
+    async def _reserve(self, request: ModelRequest, route: Route) -> tuple[Claim, float, bool]:
+        """While a call waits, another's bill may show that the server charges more."""
+        claim = self._claim(request, route)
+        while True:
+            grant = await self._unless_stopped(self._limits.acquire(request.id, claim))
+            if (
+                self._options.budget is None
+                or (now := self._claim(request, route)).usd <= claim.usd
+            ):
+                return claim, *grant
+            self._limits.settle(request.id, None)
+            claim = now
 
     async def _send(
         self, request: ModelRequest, route: Route, cap: int | None
@@ -277,6 +290,8 @@ class Dispatcher:
         tier = params.get("service_tier") or (route.client and route.client.tier)
         tokens_in = request.most_tokens
         usd_in, usd_out = route.price.highest_rates(tokens_in, str(tier) if tier else None)
+        if route.client:
+            usd_in, usd_out = usd_in * route.client.markup, usd_out * route.client.markup
         usd_out *= n if type(n := params.get("n")) is int and n > 1 else 1  # a program's choices
         if cap := output_cap(params):
             return Claim(route.lane, tokens_in * usd_in + cap * usd_out)
@@ -302,7 +317,9 @@ class Dispatcher:
 
                 endpoint, has_budget = router.endpoint(role), self._options.budget is not None
                 parts = (model, endpoint.provider, price, self._transport(endpoint))
-                client = (Relay if asked else Client)(*parts, has_budget=has_budget)
+                client = (Relay if asked else Client)(
+                    *parts, has_budget=has_budget, key_variable=endpoint.key_variable
+                )
             elif asked:
                 raise BadInput(f"A program needs a served model, and {model.name} is not one.")
             elif model.function is None:
@@ -317,9 +334,10 @@ class Dispatcher:
             self._transports[endpoint] = Transport(endpoint, self._options.timeout_s, self._secrets)
         return self._transports[endpoint]
 
-    async def _back_off(self, failure: PassingFailure, attempt: int) -> None:
+    async def _back_off(self, request: ModelRequest, failure: PassingFailure, attempt: int) -> None:
         if attempt > min(self._options.retries, failure.max_retries):
-            raise Stopped(f"{failure} It was tried {attempt} times.") from None
+            step = _how_to_reject(request) if failure.cause and type(request) is Request else ""
+            raise Stopped(f"{failure} It was tried {attempt} times.{step}") from None
         backoff_s = min(FIRST_BACKOFF_S * 2 ** min(attempt - 1, 10), MAX_BACKOFF_S)
         delay_s = failure.retry_after_s
         if delay_s is None:
@@ -395,8 +413,21 @@ class Dispatcher:
             await transport.close()
 
 
+def _how_to_reject(request: ModelRequest) -> str:
+    return (
+        f"\nIf that concerns this one request only, add --reject {request.label} to log the call "
+        "as rejected and go on."
+    )
+
+
 def _is_cut_by(cap: int, response: Response, receipt: Receipt) -> bool:
     """A reply that ends well short of our cap met some other limit, as it would with no budget."""
-    if response.outcome != "truncated" or NO_BUDGET_CAP in receipt.adaptations:
+    if NO_BUDGET_CAP in receipt.adaptations:
         return False
-    return response.output_tokens is None or response.output_tokens >= 0.9 * cap - 16
+    tokens, nearly_all = response.output_tokens, 0.9 * cap - 16
+    if response.outcome == "truncated":
+        return tokens is None or tokens >= nearly_all
+    if response.outcome == "invalid":  # a cut tool call may come back as an error, with no usage
+        return (len(response.text.encode()) if tokens is None else tokens) >= nearly_all
+    # Some servers give no finish reason, or say `tool_calls` of a call that they cut.
+    return tokens == cap and (not response.finish_reason or bool(response.tool_calls))

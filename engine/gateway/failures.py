@@ -24,7 +24,7 @@ _SPENT = re.compile(
 )
 _DAILY_QUOTA = re.compile(r"per.?day|daily")
 _BAD_KEY = re.compile(
-    r"invalid_api_key|(invalid|incorrect) api.key|api.key.{0,12}(not valid|invalid)"
+    r"invalid_api_key|(invalid|incorrect|pass a valid) api.key|api.key.{0,12}(not valid|invalid)"
 )
 _NO_MODEL = re.compile(
     r"model_not_found|(unknown|invalid|no such) model|not a valid model"
@@ -41,6 +41,7 @@ _TOO_LONG = re.compile(
 # A 500 from llama.cpp and Ollama, a 404 from OpenRouter, a 400 from OpenAI.
 _NO_IMAGES = re.compile(r"image input|image_url is only")
 _BAD_GENERATION = re.compile(r"json_validate_failed|tool_use_failed|output_parse_failed")
+_BAD_TOOL_CALL = re.compile(r"error parsing tool call: raw='(.*)")  # a 500 from Ollama
 _CUT = re.compile(r"model output limit was reached|max completion tokens reached")
 _REQUEST_ID = re.compile(r"\breq[_-]\w{6,}|\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b")
 
@@ -62,6 +63,7 @@ class PassingFailure(Exception):
     maybe_billed: bool = False
     max_retries: int = sys.maxsize
     receipt: Receipt | None = None
+    cause: str | None = None  # the server's words, if this one request may be what it fails on
 
     def __str__(self) -> str:
         return self.message
@@ -118,6 +120,9 @@ class ProviderError(Exception):
             return Response(finish_reason="length", outcome="truncated")
         if found := _BAD_GENERATION.search(self.codes):
             return Response(generated, finish_reason=found[0], outcome="invalid")
+        if found := _BAD_TOOL_CALL.search(str(self.fields.get("message"))):
+            text = found[1].rpartition("', err=")[0] or found[1]
+            return Response(text, finish_reason="tool_use_failed", outcome="invalid")
         is_moderated = self.status == 403 and isinstance(metadata, dict) and "reasons" in metadata
         if is_moderated or _FILTERED_CODES.search(self.codes) or _FILTERED_PROSE.search(words):
             return Response(self.message, outcome="refused")
@@ -125,7 +130,7 @@ class ProviderError(Exception):
             return Response(self.message, outcome="rejected")
         return None
 
-    def as_failure(self, address: str, model: str) -> Exception:
+    def as_failure(self, address: str, model: str, key_variable: str | None = None) -> Exception:
         status, words, wait_s = self.status, self.words, _retry_after_s(self.headers)
         said = f"{address} answered {status}: {self.message}"
         if status == 402 and wait_s is not None:  # OpenRouter's limit on spending in flight
@@ -135,14 +140,16 @@ class ProviderError(Exception):
         if status == 429 and _DAILY_QUOTA.search(f"{words} {self.fields.get('details')}".lower()):
             return Stopped(f"The account's daily quota is spent. {said}\nWait, or raise it.")
         if status == 401 or _BAD_KEY.search(words):
-            return Stopped(f"The key was refused. {said}\nCheck it, and --api-key-env.")
+            step = f"Check {key_variable}." if key_variable else "Check it, and --api-key-env."
+            return Stopped(f"The key was refused. {said}\n{step}")
         if status in (404, 405, 501) or (status < 500 and _NO_MODEL.search(words)):
             return Stopped(
                 f"The model {model!r} was not found. {said}\n"
                 "Check its name, and the base URL, which usually ends in /v1."
             )
         if status < 300 or status in (408, 409, 429, 498) or status >= 500:
-            return PassingFailure(said, wait_s, maybe_billed=status == 504)
+            cause = self.message if status == 500 else None
+            return PassingFailure(said, wait_s, maybe_billed=status == 504, cause=cause)
         return UnknownFailure(said, self.message)
 
 
@@ -158,7 +165,8 @@ def unfinished(finish_reason: str | None, source: str, receipt: Receipt | None) 
     """The failure for a finish reason that has no outcome."""
     cause = f"The reply ended with the finish reason {finish_reason!r}."
     if str(finish_reason).lower() in _PASSING_FINISHES:
-        return PassingFailure(f"{source} broke off. {cause}", maybe_billed=True, receipt=receipt)
+        message = f"{source} broke off. {cause}"
+        return PassingFailure(message, maybe_billed=True, receipt=receipt, cause=cause)
     return UnknownFailure(f"{source} gave a reply that may not be whole. {cause}", cause, receipt)
 
 

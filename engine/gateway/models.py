@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import copy
+from difflib import get_close_matches
 from inspect import iscoroutinefunction, signature
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,8 @@ class Model:
         requests_per_minute: float | None = None,
     ) -> None:
         self.function = name_or_function if callable(name_or_function) else None
-        if self.function is None and name_or_function is not None:
-            name = name_or_function  # type: ignore[assignment]
+        if name_or_function is not None and not callable(name_or_function):
+            name = name_or_function
         if not isinstance(name, str) or not name.strip():
             raise BadInput(f"A model needs a name, such as {RULES} or {SUGGESTED_MODEL}.")
         prefix, colon, _ = name.partition(":")
@@ -88,8 +89,10 @@ class Model:
             and not (type(slots) is int and 1 <= slots <= 1000),
             "requests_per_minute takes a number above 0": rate is not None
             and not (type(rate) in (int, float) and rate > 0),
-            "base_url and api_key_env take text": not all(
-                isinstance(text, str | None) for text in (self.base_url, self.api_key_env)
+            # An empty one would count as none, and send the key or the prompts elsewhere.
+            "base_url and api_key_env take text that is not empty": not all(
+                text is None or (isinstance(text, str) and text.strip())
+                for text in (self.base_url, self.api_key_env)
             ),
         }
         for fault, is_found in faults.items():
@@ -152,8 +155,9 @@ _KEYS = [name for name in signature(Model).parameters if name != "name_or_functi
 def by_role(models: Models | None) -> dict[str, GivenModel]:
     if models is None:
         return {}
-    is_by_role = isinstance(models, Mapping) and not _is_entry(models)
-    return dict(models) if is_by_role else {DEFAULT_ROLE: models}  # type: ignore[arg-type]
+    if isinstance(models, Mapping) and not _is_entry(models):
+        return dict(models)
+    return {DEFAULT_ROLE: models}
 
 
 def resolve(given: GivenModel | Embedder, catalog: Catalog, base_url: str | None) -> Model:
@@ -177,6 +181,12 @@ def resolve(given: GivenModel | Embedder, catalog: Catalog, base_url: str | None
     model = Model(given)
     if base_url or os.environ.get("OPENAI_BASE_URL"):
         model.provider = None
+    elif model.is_served and not model.provider:  # it would go to OpenAI
+        for alias in get_close_matches(given, catalog, 1, 0.75):
+            raise BadInput(
+                f"The models file has no {given!r}. Did you mean {alias!r}? "
+                f"For OpenAI's model of that name, write openai:{given}."
+            )
     return model
 
 
@@ -199,8 +209,6 @@ def read_catalog(models: str | os.PathLike[str] | Catalog | None) -> Catalog:
 
 
 def name_of(model: GivenModel | Embedder) -> str:
-    if isinstance(model, Model | Mapping):
-        return resolve(model, {}, None).name
     if callable(model):
         return _UNNAMED + getattr(model, "__name__", type(model).__name__)
     return resolve(model, {}, None).name

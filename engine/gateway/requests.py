@@ -19,6 +19,8 @@ from simledger.events.encoding import encode, plain
 from simledger.events.log import text_of
 
 OUTPUT_CAPS = ("max_completion_tokens", "max_tokens")
+# DeepSeek, OpenRouter, Gemini and LiteLLM refuse a tool loop's next turn without these.
+SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content", "thinking_blocks")
 DEFAULT_ROLE = "default"
 EMBEDDER = "(embedder)"  # stands for the embedder where it is listed among the roles
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from simledger.engine.gateway.embedders import LEXICAL, MINILM
+from simledger.engine.gateway.embedders import LEXICAL, LOCAL_EMBEDDERS, MINILM
 from simledger.engine.gateway.keys import Secrets
 from simledger.engine.gateway.models import (
     AS_ASKED,
@@ -215,7 +215,10 @@ class Router:
 
 def check_shared_options(routers: Iterable[Router], options: Options) -> None:
     """An option that applies to no model is a slip, and ignoring it could misdirect a call."""
-    served = [model for router in routers for model in router.served.values()]
+    models = [model for router in routers for model in router.models.values()]
+    served = [model for model in models if model.is_served]
+    if options.models and all(model.name in (RULES, *LOCAL_EMBEDDERS) for model in models):
+        raise BadInput("A models file is given, but none is chosen. Name one with --model.")
     if not all(model.has_own_endpoint for model in served):
         return
     if options.base_url:

@@ -9,13 +9,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, ValidationError, convert
 
 from simledger.engine.gateway.failures import outcome_of
-from simledger.engine.gateway.requests import Request, Response
+from simledger.engine.gateway.requests import SENT_BACK, Request, Response
 from simledger.events.log import text_of
 
 Count = Annotated[int, Meta(ge=0, lt=2**40)]
 
-# DeepSeek, OpenRouter, Gemini and LiteLLM refuse a tool loop's next turn without these.
-_NEEDED_BACK = ("reasoning_content", "reasoning_details", "extra_content", "thinking_blocks")
 _READ = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_content")
 
 
@@ -86,6 +84,17 @@ class Choice(Struct):
     message: dict[str, Any] | None = None
     finish_reason: str | None = None
     logprobs: Any = None
+    # OpenRouter passes on its host's reason, and an error that came midway.
+    native_finish_reason: Any = None
+    error: Any = None
+
+    @property
+    def ending(self) -> str | None:
+        native = self.native_finish_reason
+        if not self.error and self.finish_reason != "error":
+            return self.finish_reason
+        is_known = isinstance(native, str) and outcome_of(native) in ("invalid", "refused")
+        return native if is_known else "error"
 
 
 class Completion(Struct):
@@ -106,23 +115,23 @@ def read_completion(body: Any, request: Request, usage: Usage) -> Response:
     """Raises `ValidationError` if the body holds no reply."""
     completion = convert(body, Completion)
     choice = completion.choices[0]
-    outcome = outcome_of(choice.finish_reason)
+    outcome = outcome_of(choice.ending)
     if choice.message is None and outcome == "ok":
         raise ValidationError("no message")
-    fields = choice.message or {}
+    fields = _with_thoughts_apart(choice.message or {})
     message = convert(fields, Message)
     content, calls = message.content, tool_calls_of(message.tool_calls or (), request)
     if isinstance(content, list):
         content = [part for part in content if part.get("type") == "text"]
     is_in_a_loop = calls or "tools" in request.params
-    send_back = {name: fields[name] for name in _NEEDED_BACK if is_in_a_loop and fields.get(name)}
+    send_back = _to_send_back(fields, calls) if is_in_a_loop else {}
     rest = {**fields, "citations": fields.get("citations") or completion.citations}
     return Response(
         message.refusal or text_of({"content": content}),
         reasoning=_reasoning_in(fields),
         tool_calls=calls,
         logprobs=_logprobs_in(choice.logprobs),
-        finish_reason=choice.finish_reason,
+        finish_reason=choice.ending,
         input_tokens=usage.prompt_tokens,
         output_tokens=usage.output_tokens,
         reasoning_tokens=usage.reasoning_tokens,
@@ -153,6 +162,32 @@ def tool_calls_of(calls: Iterable[dict[str, Any]], request: Request) -> tuple[di
     return tuple(found)
 
 
+def _to_send_back(message: dict[str, Any], calls: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """DeepSeek needs even empty reasoning. OpenRouter ties a signature to a tool call's id."""
+    kept = {name: message[name] for name in SENT_BACK if message.get(name) not in (None, [], {})}
+    if isinstance(details := kept.get("reasoning_details"), list):
+        pairs = zip(message.get("tool_calls") or (), calls, strict=True)
+        ours = {str(given.get("id")): call["id"] for given, call in pairs if given.get("id")}
+        kept["reasoning_details"] = [
+            part | {"id": ours[str(part["id"])]}
+            if isinstance(part, dict) and str(part.get("id")) in ours
+            else part
+            for part in details
+        ]
+    return kept
+
+
+def _with_thoughts_apart(message: dict[str, Any]) -> dict[str, Any]:
+    """Gemini puts its thoughts before the answer, between tags, and marks the message."""
+    match message:
+        case {"content": str(text), "extra_content": {"google": {"thought": True, **rest}}}:
+            if text.startswith("<thought>"):
+                thought, _, answer = text.removeprefix("<thought>").partition("</thought>")
+                extra = {"google": rest} if rest else None
+                return message | {"content": answer, "reasoning": thought, "extra_content": extra}
+    return message
+
+
 def _without_folder(model: Any) -> str | None:
     """llama.cpp and vLLM may name a model by its path, which a shared log should not hold."""
     if not isinstance(model, str):
@@ -167,6 +202,9 @@ def _reasoning_in(message: dict[str, Any]) -> str | None:
             return str(message[name])
     parts = [message.get(name) for name in ("reasoning_details", "thinking_blocks", "content")]
     texts = []
+    if isinstance(text := message.get("content"), str) and "</think>" in text:  # Together, Groq
+        before = text.rpartition("</think>")[0].strip()
+        texts += [] if before.startswith("{") else [before.removeprefix("<think>").strip()]
     for part in (part for each in parts if isinstance(each, list) for part in each):
         match part:
             case {"type": "thinking", "thinking": thinking}:  # Mistral, LiteLLM
