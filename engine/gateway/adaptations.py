@@ -33,7 +33,7 @@ def shape_of(request: Request, has_cap: bool) -> bytes:
     """All that a server looks at when it objects to a spelling: everything but the words."""
     kinds = set()
     for message in request.messages:
-        parts = content if isinstance(content := message.get("content"), list) else ()
+        parts = message["content"] if isinstance(message.get("content"), list) else ()
         kinds |= {*message, str(message.get("role")), *(str(part.get("type")) for part in parts)}
     last_role = [message.get("role") for message in request.messages[-1:]]
     return encode_sorted((request.params, request.schema, has_cap, sorted(kinds), last_role))
@@ -82,7 +82,8 @@ def adaptation_for(error: ProviderError, body: dict[str, Any]) -> str | None:
 
 def refuses_cap(error: ProviderError) -> bool:
     """Whether the budget's cap may be the cause, so that the request must be tried without it."""
-    if error.status == 429:  # an ordinary rate limit may mention the cap too, and will pass
+    # An ordinary rate limit may mention the cap too, and will pass.
+    if error.status == 429 or (error.status == 402 and "retry-after" in error.headers):
         return "request too large" in error.words
     if (response := error.as_response()) and response.outcome == "rejected":
         return True

@@ -1,5 +1,6 @@
 """One attempt at a call to a served model: send it, adapt it if the server objects, read it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import ValidationError, convert
@@ -176,23 +177,33 @@ class Client:
         usage = wire.Usage.of(fields.get("usage"))
         details = {k: v for k, v in fields.items() if k not in ("id", "choices", "data", "object")}
         tier = fields.get("service_tier") or getattr(request, "params", {}).get("service_tier")
-        if tier not in (None, "auto", "default", "flex"):
-            self.tier = str(tier)
+        self._note_rates(tier, usage)
         tokens_in = usage.prompt_tokens
         tokens_out = usage.output_tokens if request.logged_as == LlmCalled.tag else 0
         usd = usage.stated_usd
-        if self._price and tokens_in is not None and tokens_out is not None:
-            if usd is None:
-                cache = (usage.cache_read or 0, usage.cache_write)
-                usd = self._price.usd(tokens_in, tokens_out, *cache, tier and str(tier))
-            else:
-                usd_in, usd_out = self._price.highest_rates(tokens_in, self.tier)
-                if expected := tokens_in * usd_in + tokens_out * usd_out:
-                    self.markup = max(self.markup, usd / expected)
+        if usd is None and self._price and tokens_in is not None and tokens_out is not None:
+            cache = (usage.cache_read or 0, usage.cache_write)
+            usd = self._price.usd(tokens_in, tokens_out, *cache, tier and str(tier))
         provider_id = str(fields.get("id") or "") or None
         receipt = Receipt(*request.id, usd, provider_id=provider_id, details=details)
         receipt.cached_tokens = usage.cache_read
         return receipt, usage
+
+    def recall_rates(self, receipts: Iterable[Receipt]) -> None:
+        """So that a resume does not pass its budget while it finds them out again."""
+        name = self._model.served_name
+        for details in (receipt.details for receipt in receipts):
+            if str(details.get("model", name)).startswith(name):
+                self._note_rates(details.get("service_tier"), wire.Usage.of(details.get("usage")))
+
+    def _note_rates(self, tier: Any, usage: wire.Usage) -> None:
+        """A bill may show that the server charges more than the price that we reserve by."""
+        if tier not in (None, "auto", "default", "flex"):
+            self.tier = str(tier)
+        if self._price and usage.stated_usd and (tokens_in := usage.prompt_tokens):
+            usd_in, usd_out = self._price.highest_rates(tokens_in, self.tier)
+            if expected := tokens_in * usd_in + (usage.output_tokens or 0) * usd_out:
+                self.markup = max(self.markup, usage.stated_usd / expected)
 
     def _no_reply(self, body: Any) -> PassingFailure:
         start = " ".join(str(body).split())[:120]

@@ -320,6 +320,8 @@ class Dispatcher:
                 client = (Relay if asked else Client)(
                     *parts, has_budget=has_budget, key_variable=endpoint.key_variable
                 )
+                if has_budget:
+                    client.recall_rates(self._journal.receipts())
             elif asked:
                 raise BadInput(f"A program needs a served model, and {model.name} is not one.")
             elif model.function is None:

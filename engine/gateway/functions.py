@@ -1,13 +1,16 @@
 """Calling the user's own code: a model function, an embedder or an effect."""
 
+import os
 import re
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from copy import deepcopy
+from functools import cache
 from inspect import isawaitable, iscoroutinefunction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +32,9 @@ from simledger.engine.gateway.requests import (
 from simledger.engine.gateway.wire import tool_calls_of
 from simledger.events.encoding import clean_text, encode, plain
 from simledger.events.errors import Stopped
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 
 def with_params(request: Request, model: Model) -> Request:
@@ -67,12 +73,39 @@ async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Base
     """The function's result or its error. Even `sys.exit` must not end the gateway's event loop."""
     import asyncio
 
-    try:
-        if iscoroutinefunction(function):
+    if iscoroutinefunction(function):
+        try:
             result, error = function(*arguments), None
-        else:
-            result, error = await asyncio.wrap_future(_on_a_thread(function, arguments))
-        return (await result if isawaitable(result) else result), error
+        except Exception as raised:
+            return None, raised
+    else:
+        result, error = await asyncio.wrap_future(_on_a_thread(function, arguments))
+    if not isawaitable(result):
+        return result, error
+    running = asyncio.run_coroutine_threadsafe(_awaited(result), _lasting_loop(os.getpid()))
+    return await asyncio.wrap_future(running)
+
+
+@cache
+def _lasting_loop(process: int) -> "AbstractEventLoop":
+    """One for each process, since a client that a function keeps works only on its first loop."""
+    import asyncio
+
+    def keep_running() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # raised in a task of the user's
+                loop.run_forever()
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=keep_running, daemon=True).start()
+    return loop
+
+
+async def _awaited(result: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    import asyncio
+
+    try:
+        return await result, None
     except asyncio.CancelledError as cancelled:
         task = asyncio.current_task()
         if task and task.cancelling():  # by the gateway, not by the function

@@ -205,6 +205,8 @@ def read_catalog(models: str | os.PathLike[str] | Catalog | None) -> Catalog:
             catalog[alias] = _from_entry(entry)
         except BadInput as error:
             raise BadInput(f"{models}, at {alias}: {error}") from None
+    if not catalog:
+        raise BadInput(f'{models} has no model. Write [near], then name = "{SUGGESTED_MODEL}".')
     return catalog
 
 

@@ -143,6 +143,15 @@ class OpenStream(Protocol):
     def send(self, text: str) -> None: ...
 
 
+class _NoStream:
+    """Stands in until a request is about to be sent."""
+
+    has_begun = False
+
+    def send(self, text: str) -> None:
+        pass
+
+
 class RelayedRequest(Request, frozen=True, kw_only=True):
     """A recorded program's request. `params` is its body without the messages."""
 
@@ -150,7 +159,7 @@ class RelayedRequest(Request, frozen=True, kw_only=True):
     task: str = ""
     content: bytes = b""
     headers: dict[str, str] = {}
-    stream: OpenStream = None  # type: ignore[assignment]  # set on one that is to be sent
+    stream: OpenStream = _NoStream()
 
 
 class RelayedEmbedding(RelayedRequest, frozen=True):

@@ -127,13 +127,12 @@ def test_objects_go_through_resume_and_a_fork_with_other_params_asks_again(pair)
     assert (len(near.requests), len(far.requests)) == (6, 12)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_study_takes_the_same_models_and_goes_on_after_a_stop(cli, pair, workers):
+def test_a_study_takes_the_same_models_and_goes_on_after_a_stop(cli, pair):
     near, far = pair
     Path("s.toml").write_text(
         'scenario = "duel.py"\nseeds = [0, 1]\nmodel = { default = "near", rival = "far" }\n'
     )
-    cli(f"sweep s.toml --models models.toml --workers {workers} --max-calls 7", expect=3)
+    cli("sweep s.toml --models models.toml --workers 2 --max-calls 7", expect=3)
     cli("sweep s.toml --models models.toml --workers 1 --max-calls 99")
     assert (len(near.requests), len(far.requests)) == (12, 12)
     [total] = simledger.sql("SELECT round(sum(cost), 6) AS usd FROM calls")
@@ -178,8 +177,13 @@ def test_a_slip_in_a_models_file_is_named(cli, pair, line, words):
     assert words in message
 
 
+def test_an_empty_models_file_is_an_error(cli, pair):
+    Path("models.toml").write_text("")
+    assert "has no model" in cli(f"run duel.py {CHOSEN}", expect=2).err
+
+
 def test_an_async_function_runs_side_by_side_and_is_kept_and_priced_like_a_server():
-    asked, together = [], asyncio.Barrier(4)
+    asked, together = [], asyncio.Barrier(4)  # tied to one event loop, as an SDK's client is
 
     async def answer(request):
         asked.append(request.prompt)

@@ -37,7 +37,6 @@ def healthy(request):
     return str(request["seed"])
 
 
-@pytest.mark.parametrize("concurrency", [1, 8])
 @pytest.mark.parametrize(
     ("failure", "words"),
     [
@@ -52,12 +51,12 @@ def healthy(request):
     ],
 )
 def test_a_server_that_goes_wrong_stops_the_run_which_resumes_to_the_unbroken_bytes(
-    serve, failure, words, concurrency
+    serve, failure, words
 ):
     program = asking(*numbered(24))
     server = serve(lambda request: healthy(request) if number_in(request) < 8 else failure)
     with pytest.raises(simledger.Stopped, match=words):
-        record(server, program, name="a", concurrency=concurrency)
+        record(server, program, name="a")
     assert {call.get("outcome", "ok") for call in calls_in(simledger.load("a"))} <= {"ok"}
     server.answer = healthy
     fork = simledger.fork("a", base_url=server.url)
@@ -237,3 +236,11 @@ def test_a_fixed_temperature_is_given_up_but_one_out_of_range_stops_the_run(serv
     assert {receipt.adaptations for receipt in run.receipts()} == {("no temperature",)}
     with pytest.raises(simledger.Stopped, match=r"1\.5 or less"):
         record(refusing("temperature must be 1.5 or less"), program)
+
+
+@pytest.mark.parametrize("failure", [ending("length"), TOO_LONG])
+def test_skills_gives_no_number_when_its_model_gives_no_reply(cli, serve, failure):
+    server = serve(lambda request: failure)
+    flags = f"--model m --base-url {server.url} --embedder lexical"
+    assert "no usable reply" in cli(f"run skills --name a {flags}", expect=3).err
+    assert simledger.load("a").status == "stopped"

@@ -38,10 +38,10 @@ def calling(arguments):
     return lambda usage: completion(None, "tool_calls", usage, tool_calls=[call])
 
 
-@pytest.mark.parametrize(("budget", "is_cut"), [(50, False), (1.5, True)])
+@pytest.mark.parametrize(("budget", "is_cut"), [(50, False), (3, True)])
 def test_long_thoughts_are_the_same_under_a_budget(serve, budget, is_cut):
     program, server = asking(*numbered(20)), serve(Thinker())
-    run = record(server, program, budget=budget)
+    run = record(server, program, budget=budget, concurrency=100)  # a small share for each
     assert run.head == record(serve(Thinker()), program).head
     assert run.cost == pytest.approx(sum(server.answer.bills))
     assert (run.cost <= budget, server.answer.cuts > 0) == (True, is_cut)
@@ -92,8 +92,17 @@ def test_a_small_context_gives_the_same_log_under_a_budget(serve):
     assert run.head == record(server, program).head
 
 
-def test_a_rate_limit_that_mentions_the_cap_does_not_lift_it(serve):
-    thinker, busy = Thinker(), error(429, "Rate limit reached. Lower max_tokens, or try later.")
+@pytest.mark.xfail(strict=True, reason="the budget's cap replaces a server's smaller default cap")
+def test_a_reply_that_the_servers_default_cap_cuts_is_cut_under_a_budget_too(serve):
+    thinker = Thinker()
+    server = serve(lambda request: thinker({"max_tokens": 4096} | request))
+    program = asking("Question 4.", attempts=1)
+    assert record(server, program, budget=50).results == record(server, program).results
+
+
+@pytest.mark.parametrize("status", [429, 402])
+def test_a_rate_limit_that_mentions_the_cap_does_not_lift_it(serve, status):
+    thinker, busy = Thinker(), error(status, "Lower max_tokens, or wait.", {"Retry-After": "0"})
     server = serve(lambda request: busy if len(server.requests) == 1 else thinker(request))
     with pytest.raises(simledger.OverBudget):
         record(server, asking("Question 4."), budget=0.05)
@@ -144,5 +153,7 @@ def test_a_budget_holds_at_a_dearer_rate_than_the_listed_one(serve, params, fiel
     server = serve(billing(usage, **fields))
     program = asking(*numbered(20), max_tokens=1000, **params)
     with pytest.raises(simledger.OverBudget):
-        record(server, program, model="gpt-5", budget=0.115, concurrency=2)
+        record(server, program, model="gpt-5", budget=0.115, concurrency=2, name="a")
+    with pytest.raises(simledger.OverBudget):
+        simledger.resume("a", base_url=server.url)
     assert 0.115 - 2 * usd < len(server.requests) * usd <= 0.115
