@@ -31,10 +31,11 @@ _ABOUT_THE_CAP = re.compile(
 
 def shape_of(request: Request, has_cap: bool) -> bytes:
     """All that a server looks at when it objects to a spelling: everything but the words."""
-    kinds = set()
+    kinds: set[str] = set()
     for message in request.messages:
-        parts = message["content"] if isinstance(message.get("content"), list) else ()
-        kinds |= {*message, str(message.get("role")), *(str(part.get("type")) for part in parts)}
+        kinds |= {*message, str(message.get("role"))}
+        if isinstance(content := message.get("content"), list):
+            kinds |= {str(part.get("type")) for part in content if isinstance(part, dict)}
     last_role = [message.get("role") for message in request.messages[-1:]]
     return encode_sorted((request.params, request.schema, has_cap, sorted(kinds), last_role))
 
