@@ -43,7 +43,7 @@ def shape_of(request: Request, has_cap: bool) -> bytes:
 def body_of(
     request: Request, model: str, adaptations: Set[str], budget_cap: int | None
 ) -> dict[str, Any]:
-    body = {"model": model, "messages": request.messages, "seed": request.seed}
+    body: dict[str, Any] = {"model": model, "messages": request.messages, "seed": request.seed}
     body |= flat_params(request.params)
     if budget_cap and NO_BUDGET_CAP not in adaptations:
         body["max_tokens"] = budget_cap  # the spelling that no server ignores
