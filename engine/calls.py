@@ -85,13 +85,16 @@ class UnusableWatch:
         if len(faults) <= UNUSABLE_WINDOW // 2 or self._writer.upcoming is not None:
             return
         kinds = " or ".join(sorted({outcome for _, outcome in faults}))
+        rejection = next((seq for seq, kind in faults if kind == "rejected"), None)
+        # Other outcomes are replies, which a resume or a fork would reuse.
+        mend = "Mend the server and start a new run" if rejection is None else "Mend the server"
         stop = MostlyUnusable(
             f"{len(faults)} of the last {len(self._latest[role])} chats of the role {role!r} with "
             f"{self._router.model(role).name} ended with no usable reply ({kinds}). The last: "
-            f"{text[:200]!r}\nMend the server, or fork with a higher output cap, another prompt or "
+            f"{text[:200]!r}\n{mend}, or fork with a higher output cap, another prompt or "
             "another model. If such replies are what you study, add --allow-unusable."
         )
-        stop.first_rejection = next((seq for seq, kind in faults if kind == "rejected"), None)
+        stop.first_rejection = rejection
         self._writer.halt(stop)
 
 

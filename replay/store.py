@@ -17,6 +17,9 @@ StorePath = str | os.PathLike[str] | None
 RunName = str | os.PathLike[str] | Recording
 
 _NAME = re.compile(r"\w[\w .,=+@'()\[\]-]*(?<![ .])")
+_DEVICE = re.compile(
+    r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)"
+)  # no folder on Windows may be one
 _MAX_NAME_BYTES = 200
 
 
@@ -63,7 +66,9 @@ class Store:
 
     def free_name(self, stem: str) -> str:
         names = (f"{stem}-{number}" for number in count(1))
-        return next(name for name in names if not (self.path / name).exists())
+        return next(
+            name for name in names if not (self.path / name).exists() and not self._name_like(name)
+        )
 
     def check_free(self, name: str) -> None:
         if (self.path / READ_ONLY).exists():
@@ -73,13 +78,23 @@ class Store:
         if not is_name(name):
             raise BadInput(
                 f"{name!r} cannot name a run. Start with a letter or digit, go on with those, "
-                f"spaces or . , = + @ _ -, and stay within {_MAX_NAME_BYTES} bytes."
+                f"spaces or . , = + @ _ -, and stay within {_MAX_NAME_BYTES} bytes. "
+                "Names that Windows reserves, such as CON and NUL, are refused too."
             )
         if (self.path / name).exists():
             raise BadInput(
                 f"The name {name!r} is in use in {self.path}, and a run is never overwritten. "
                 "Choose another with --name."
             )
+        if twin := self._name_like(name):
+            raise BadInput(
+                f"{name!r} differs only by letter case from the run {twin!r}, and on macOS or "
+                "Windows they would be one folder. Choose another with --name."
+            )
+
+    def _name_like(self, name: str) -> str | None:
+        folded, taken = name.casefold(), os.listdir(self.path) if self.path.is_dir() else ()  # noqa: PTH208 (quicker)
+        return next((each for each in taken if each.casefold() == folded), None)
 
     def create(self, name: str, fill: Callable[[Path], object]) -> Recording:
         """Make a run's folder whole or not at all. `fill` writes its first files."""
@@ -112,7 +127,11 @@ class Store:
 
 
 def is_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _MAX_NAME_BYTES
+    return (
+        bool(_NAME.fullmatch(name))
+        and not _DEVICE.match(name)
+        and len(name.encode()) <= _MAX_NAME_BYTES
+    )
 
 
 def check_output(out: Path, *runs: Recording, replaces: tuple[str, ...] = ()) -> None:

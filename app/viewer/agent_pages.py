@@ -31,6 +31,7 @@ router = APIRouter(prefix="/runs/{name}")
 def agents(name: str, cache: TheCache, start: Start = 0) -> Response:
     shot = cache.open(name)
     everyone = list(shot.agents.future.result().items())
+    everyone.sort(key=lambda each: not (each[1].calls or each[1].life))  # mere accounts go last
     return run_page(
         "agents.html",
         cache,
@@ -99,7 +100,7 @@ def _rows(run: Recording, seqs: Sequence[int]) -> Iterator[dict[str, Any]]:
                 kind, subject = data["kind"], data["subject"]
                 verdict = data["otherwise" if data["overridden"] else "computed"]
             case AgentBorn.tag:
-                kind, subject, verdict = "birth", data["agent"], True
+                kind, subject, verdict = "birth", data["agent"], "born"
             case AdviceAdopted.tag:
                 kind, subject, verdict = "advice", data["advice"], True
             case _:

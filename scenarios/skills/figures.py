@@ -101,7 +101,8 @@ def gates(run: Recording) -> Any:
         base.mark_circle(opacity=1).encode(y("gain"), outcome, size=size),
         data={"values": rows},
     )
-    return layers.facet(row=alt.Row("agent:N", title=None, sort=_names(run)))
+    panels = layers.facet(row=alt.Row("agent:N", title=None, sort=_names(run)))
+    return panels.properties(title=_key("Black tick: the threshold. Bar: ± one standard error."))
 
 
 def adoptions(run: Recording) -> Any:
@@ -137,7 +138,14 @@ def _curves(run: Recording, rows: list[dict[str, Any]], field: str, title: str) 
         _generations(run), alt.Y(f"mean({field}):Q", title=title)
     )
     agents = base.mark_line(strokeWidth=1.2).encode(_agents(run))
-    return agents + base.mark_line(color="black", strokeWidth=2.5)
+    mean = base.mark_line(color="black", strokeWidth=2.5)
+    return (agents + mean).properties(title=_key("Black line: the mean of all agents."))
+
+
+def _key(text: str) -> Any:
+    import altair as alt
+
+    return alt.Title(text, anchor="start", fontSize=11, fontWeight="normal")
 
 
 def _notice(text: str) -> Any:
