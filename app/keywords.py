@@ -2,18 +2,25 @@
 
 import re
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from simledger.events.errors import SimledgerError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_RENAMED = {"set": "config", "price": "prices", "timeout": "timeout_s", "run": "runs"}
-_SWITCHES = {"switch-endpoint", "allow-unusable", "retry-failed", "dry-run"}
+_RENAMED = {
+    "set": "config",
+    "price": "prices",
+    "timeout": "timeout_s",
+    "run": "runs",
+    "with-source": "source",
+}
+_RENAMED_IN = {"pack": {"scenario": "source"}}  # by function
+_SWITCHES = {"switch-endpoint", "allow-unusable", "retry-failed", "dry-run", "with-source"}
 _WITH_A_VALUE = (
-    "against api-key-env ask at base-url budget choices cluster concurrency effects embedder "
-    "flip format head max-calls measure model models name order out price reject reply retries "
+    "against api-key-env ask at base-url budget choices cluster concurrency effects embedder flip "
+    "format head max-calls measure model models name order out output price reject reply retries "
     "reuse run samples scenario seed seeds set show store timeout where workers"
 )
 _VALUE = r"https?://[^\s,]*[^\s,.]|rerun\b|keep\b|packed\b|arrival\b|\w{12}-\d+|\S+\.py\b"
@@ -25,20 +32,23 @@ _COMMAND = re.compile(r"`simledger (resume|fork|label|results)((?: [^`]*)?)`")
 
 
 def with_keywords(function: F) -> F:
+    renamed = _RENAMED | _RENAMED_IN.get(function.__name__, {})
+
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             return function(*arguments, **keywords)
         except SimledgerError as error:
-            error.args = (_COMMAND.sub(_as_call, _FLAG.sub(_as_keyword, str(error))),)
+            message = _FLAG.sub(partial(_as_keyword, renamed), str(error))
+            error.args = (_COMMAND.sub(_as_call, message),)
             raise
 
     return cast(F, call)
 
 
-def _as_keyword(found: re.Match[str]) -> str:
+def _as_keyword(renamed: dict[str, str], found: re.Match[str]) -> str:
     flag, text, priced, key, value, placeholder = found.groups()
-    keyword = _RENAMED.get(flag, flag.replace("-", "_"))
+    keyword = renamed.get(flag, flag.replace("-", "_"))
     if flag in _SWITCHES:
         return f"{keyword}=True{found[0].removeprefix(f'--{flag}')}"
     if priced or key:

@@ -1,7 +1,7 @@
 """`label`: ask a model about recorded calls, and compare its labels with the user's own."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -11,9 +11,12 @@ import msgspec
 
 from simledger import api
 from simledger.engine.config import MAX_FILE_BYTES, InputFile
-from simledger.engine.gateway.models import GivenModel, name_of
+from simledger.engine.gateway.models import GivenModel, models_in
+from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.requests import DEFAULT_ROLE
+from simledger.engine.gateway.routing import Router
 from simledger.events.errors import BadInput, unknown
-from simledger.replay.labels import MARK, SCENARIO, label_rows, labellings_of
+from simledger.replay.labels import MARK, SCENARIO, Labelling, label_rows, labellings_of
 from simledger.replay.recording import Recording
 from simledger.replay.store import RunName, Store, StorePath, is_name
 from simledger.studies import Study
@@ -83,28 +86,37 @@ def label(
     runs = [each for each in api.runs_in([run], store) if each.ending]
     if not runs or any(each.folder is None for each in runs):
         raise BadInput("Labels are kept beside their runs, so give ended runs in a store.")
-    if not is_name(name) or len(name) > _MAX_NAME_LENGTH or "'" in name or not ask.strip():
-        raise BadInput("Give a label a short name, like threat, and a question to --ask.")
-    settings = {"name": name, "ask": ask, "where": where}
-    settings |= {"choices": _listed(choices, "choices"), "show": _listed(show, "show")}  # type: ignore[dict-item]
-    if stray := set(settings["show"]) - set(_PARTS):
-        raise unknown("part of a call", stray.pop(), _PARTS)
+    if not is_name(name) or len(name) > _MAX_NAME_LENGTH or "'" in name:
+        raise BadInput(f"{name!r} cannot name a label. Give a short word, like threat.")
+    if not ask.strip():
+        raise BadInput("The question is blank. Give one with --ask TEXT.")
+    choices, show = _listed(choices, "choices"), _listed(show, "show")
+    if len(choices) == 1:
+        raise BadInput("Give two or more choices, with commas between them, like yes,no.")
+    if not show or set(show) - set(_PARTS):
+        raise unknown("part of a call", min(set(show) - set(_PARTS), default=""), _PARTS)
+    settings = {"name": name, "ask": ask, "where": where, "choices": choices, "show": show}
     beside = Store(runs[0].path.parent.parent)
     earlier = [e for e in labellings_of(runs[0]) if e.name == name and any(map(e.covers, runs))]
     for each in earlier:
-        if each.settings | settings != each.settings or not _is_model(each.model, model, options):
+        if each.settings | settings != each.settings or not _is_by(each, model, options):
             raise BadInput(
                 f"These calls already have a label {name!r}, from another question or model. "
                 "Choose another with --name."
             )
-    chosen = _calls_of(runs, where, list(settings["show"]), beside)
-    own = against and _read_own(Path(against), set(chosen), list(settings["choices"]))
+    new = [each for each in runs if not any(e.covers(each) for e in earlier)]
+    # A condition may be random, so it is not asked again about runs that it has chosen from.
+    chosen = _calls_of(new, where, show, beside) if new else {}
+    asked = {*chosen, *_calls_in(earlier, runs)}
+    if not asked:
+        raise BadInput(f"No call meets the condition {where!r}. Try it on the `calls` view.")
+    own = against and _read_own(Path(against), asked, choices)
     made = [
         api.resume(each.log.name, model=model, store=beside.path, **options) for each in earlier
     ]
-    if new := [each for each in runs if not any(e.covers(each) for e in earlier)]:
+    if new:
         heads = {each.name: each.head for each in new}
-        lines = {(heads[r], seq): shown for (r, seq), shown in chosen.items() if r in heads}
+        lines = {(heads[r], seq): shown for (r, seq), shown in chosen.items()}
         config = settings | {"heads": sorted(set(heads.values())), "calls": list(_files_of(lines))}
         subject = run.name if isinstance(run, Study | Recording) else Path(run).name
         stem = f"{subject[:140]}{MARK}{name}"
@@ -118,7 +130,7 @@ def label(
         name,
         made[0].models,
         [each.name for each in made],
-        dict.fromkeys(settings["choices"], 0) | counts,
+        dict.fromkeys(choices, 0) | counts,
         len(values) - counts.total(),
         None if None in costs else sum(filter(None, costs)),
         _agreement(own, values) if own else None,
@@ -132,17 +144,25 @@ def _listed(given: Sequence[str] | str, what: str) -> list[str]:
     return items
 
 
-def _is_model(logged: str, model: GivenModel, options: dict[str, Any]) -> bool:
-    """A name in a models file is checked when the labelling is resumed."""
-    return bool(options.get("models")) or name_of(model) == logged
+def _is_by(labelling: Labelling, model: GivenModel, options: dict[str, Any]) -> bool:
+    given = Router.of({DEFAULT_ROLE: model}, "lexical", Options(**options)).model(DEFAULT_ROLE)
+    return given.identity == models_in(labelling.log.started)[DEFAULT_ROLE].identity
 
 
 def _calls_of(runs: list[Recording], where: str, show: list[str], store: Store) -> dict[Call, Any]:
     query = f"SELECT run, seq, {', '.join(show)} FROM calls WHERE ({where}\n) ORDER BY run, seq"
     rows = api.sql(query, runs=runs, store=store.path)
-    if not rows:
-        raise BadInput(f"No call meets the condition {where!r}. Try it on the `calls` view.")
     return {(row["run"], row["seq"]): {p: row[p] for p in show if row[p]} for row in rows}
+
+
+def _calls_in(labellings: list[Labelling], runs: list[Recording]) -> Iterator[Call]:
+    """The calls of these runs that the labellings ask about, even if they have not finished."""
+    names = defaultdict[str, list[str]](list)
+    for run in runs:
+        names[run.head].append(run.name)
+    for file in (file for each in labellings for file in each.log.opening[1]):
+        for head, seq, _ in map(json.loads, file.text.split("\n")):
+            yield from ((name, seq) for name in names[head])
 
 
 def _files_of(calls: dict[tuple[str, int], Any]) -> Iterator[InputFile]:
@@ -164,13 +184,15 @@ def _read_own(file: Path, calls: set[Call], choices: list[str]) -> dict[Call, st
     runs, own = {run for run, _ in calls}, dict[Call, str]()
     by_case = {choice.casefold(): choice for choice in choices}
     for place, row in read_rows(file, ("seq",)):
-        value = str(row.get("value", row.get("label", "")) or "").strip()
+        value = _text_of(row.get("value", row.get("label")))
         run = str(row.get("run") or (min(runs) if len(runs) == 1 else "")).strip()
-        seq = str(row.get("seq", "")).strip().removesuffix(".0")
+        seq = _plain_number(_text_of(row.get("seq")))
         if not value:
             continue
         if not seq.isdecimal() or (call := (run, int(seq))) not in calls:
             raise BadInput(f"{file}, {place}: run {run!r} has no chosen call at seq {seq!r}.")
+        if choices and value.casefold() not in by_case:
+            value = _plain_number(value)
         if choices and value.casefold() not in by_case:
             raise BadInput(f"{file}, {place}: {value!r} is not one of {', '.join(choices)}.")
         value = by_case.get(value.casefold(), value)
@@ -179,6 +201,18 @@ def _read_own(file: Path, calls: set[Call], choices: list[str]) -> dict[Call, st
     if not own:
         raise BadInput(f"{file} has no labels. Give it the columns run, seq and value.")
     return own
+
+
+def _text_of(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
+def _plain_number(text: str) -> str:
+    """A spreadsheet or a data frame may write 3 as 3.0 or 3.00E+00."""
+    try:
+        return str(int(float(text))) if float(text).is_integer() else text
+    except ValueError:
+        return text
 
 
 def _agreement(own: dict[Call, str], values: dict[Any, str | None]) -> Agreement:

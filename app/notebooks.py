@@ -31,7 +31,7 @@ def install() -> None:
         Verification: _verification,
         StudyAudit: _audit,
         WhatIf: _what_if,
-        Effect: lambda effect: _effects(Effects("", "", {effect.measure: effect}, [effect])),
+        Effect: _effect,
         Effects: lambda effects: _effects(effects) + _tag("p", effects.note),
         Labels: _labels,
     }
@@ -112,6 +112,11 @@ def _audit(audit: StudyAudit) -> str:
 def _what_if(what_if: WhatIf) -> str:
     title = _tag("p", f"What if: {what_if.reversal}")
     return title + _comparison(what_if.comparison) + _tag("p", what_if.caveat)
+
+
+def _effect(effect: Effect) -> str:
+    note = _tag("p", "The measure is model-labelled." * effect.is_model_labelled)
+    return _effects(Effects("", "", {effect.measure: effect}, [effect])) + note
 
 
 def _effects(effects: Effects) -> str:

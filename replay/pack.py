@@ -31,6 +31,7 @@ READ_ONLY = ".packed"  # marks a store that was unpacked to a scratch folder
 MAX_UNPACKED_BYTES = 8 * 2**30
 _MAX_FILES = 100_000
 _LEVEL = 12
+_CHUNK_BYTES = 4096  # small, since a chunk may inflate 30,000 times
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _SKIPPABLE, _COSTS = b"\x50\x2a\x4d\x18", b"simledger-costs"
 _STORE_FILES = (EVENTS, "run.json", "receipts.jsonl", "study.json")
@@ -39,6 +40,8 @@ _STORE_FILES = (EVENTS, "run.json", "receipts.jsonl", "study.json")
 def kind_of(path: Path) -> str | None:
     """What a pack holds, "run" or "study". None for any other file."""
     with path.open("rb") as file:
+        if path.name.endswith(STUDY_SUFFIX):  # unpacking names any damage
+            return "study"
         if file.read(len(_MAGIC)) != _MAGIC:
             return None
     import zstandard
@@ -46,7 +49,7 @@ def kind_of(path: Path) -> str | None:
     with suppress(zstandard.ZstdError), zstandard.open(path, "rb") as content:
         if content.read(512)[257:262] == b"ustar":
             return "study"
-    return "study" if path.name.endswith(STUDY_SUFFIX) else "run"  # unpacking names any damage
+    return "run"
 
 
 def write_pack(run: Recording, out: Path) -> None:
@@ -77,10 +80,13 @@ def write_store_pack(files: Iterable[tuple[str, bytes | Recording]], out: Path) 
         with _compressing(out, -1) as packed, tarfile.open(fileobj=packed, mode="w|") as archive:
             for name, content in files:
                 member = tarfile.TarInfo(name)
-                is_log = isinstance(content, Recording)
-                member.size = content.index.offsets[-1] if is_log else len(content)  # type: ignore[union-attr]
-                _check_size(total := total + member.size, str(out))
-                with content.path.open("rb") if is_log else io.BytesIO(content) as file:  # type: ignore[union-attr, arg-type]
+                file: BinaryIO
+                if isinstance(content, Recording):
+                    member.size, file = content.index.offsets[-1], content.path.open("rb")
+                else:
+                    member.size, file = len(content), io.BytesIO(content)
+                with file:
+                    _check_size(total := total + member.size, str(out))
                     archive.addfile(member, file)
     except BaseException:
         out.unlink(missing_ok=True)
@@ -157,26 +163,32 @@ def _unpacked_store(pack: Path, stamp: object) -> Path:
 
     folder, total = Path(mkdtemp(prefix="simledger-")), 0
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with _reading(pack), zstandard.open(pack, "rb") as content:
-        with tarfile.open(fileobj=content, mode="r|") as archive:
+    with _reading(pack):
+        _check_whole(pack)
+        with zstandard.open(pack, "rb") as raw, tarfile.open(fileobj=raw, mode="r|") as archive:
             for count, member in enumerate(archive):
-                if (
-                    not member.isfile()
-                    or not _belongs_in_a_store(member.name)
-                    or count > _MAX_FILES
-                ):
+                content = archive.extractfile(member) if member.isfile() else None
+                if content is None or not _belongs_in_a_store(member.name) or count > _MAX_FILES:
                     raise ValueError(f"it holds {member.name!r}")
                 _check_size(total := total + member.size, str(pack))
                 path = folder.joinpath(*PurePosixPath(member.name).parts)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
-                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]
-            end = archive.offset
-        content.read(2**16)  # up to the checksum
-        if content.tell() < end + 2 * tarfile.BLOCKSIZE:
-            raise ValueError("it is cut short")
+                    shutil.copyfileobj(content, file)
     (folder / READ_ONLY).touch()
     return folder
+
+
+def _check_whole(pack: Path) -> None:
+    """Read up to the checksum. zstd's own reader takes a file that was cut for one that ended."""
+    import zstandard
+
+    frame, size = zstandard.ZstdDecompressor().decompressobj(), 0
+    with pack.open("rb") as file:
+        while not frame.eof:
+            if not (chunk := file.read(_CHUNK_BYTES)):
+                raise ValueError("it is cut short")
+            _check_size(size := size + len(frame.decompress(chunk)), str(pack))
 
 
 def _belongs_in_a_store(name: str) -> bool:

@@ -64,8 +64,8 @@ def write_results(study: Study, rows: Sequence[Row], format: StudyFormat, out: P
                 )
             _print(study, rows, format)
     if is_bare or out:  # the gaps must not go unseen
-        for gap in presentation.gaps_of(study):
-            print(printable(gap), file=sys.stderr)
+        for caveat in presentation.caveats_of(study, rows):
+            print(printable(caveat), file=sys.stderr)
 
 
 def say_estimate(estimate: Estimate, format: StudyFormat) -> None:

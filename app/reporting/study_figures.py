@@ -29,10 +29,16 @@ def figures_of(study: "Study") -> dict[str, Figure]:
             figures[name] = Figure(name, _band_caption(study, plot), partial(_bands, study, plot))
         elif plot.query is None and (points := study.points(plot)):
             chart = partial(
-                _means, points, _title(plot.x), _title(plot.y), _series_title(study, points)
+                _means, points, _title(plot.x), _y_title(study, plot), _series_title(study, points)
             )
             figures[name] = Figure(name, _caption(study, points, plot.x, plot.y), chart)
     return figures
+
+
+def _y_title(study: "Study", plot: Plot) -> str:
+    """An image is often shared without its caption, so the axis says where labels came from."""
+    is_labelled = uses_labels(plot.query or study.definitions.get(plot.y))
+    return _title(plot.y) + " (model-labelled)" * is_labelled
 
 
 def _band_caption(study: "Study", plot: Plot) -> str:
@@ -51,15 +57,17 @@ def _bands(study: "Study", plot: Plot) -> "TopLevelMixin":
     if not points:
         raise BadInput("Its query gives no rows with numbers.")
     series = list(dict.fromkeys(point["series"] for point in points))
-    factors = {name for condition in study.conditions for name in condition.factors}
-    title = _title(min(factors)) if len(factors - {"name"}) == len(factors) == 1 else None
+    parts = [name for condition in study.conditions for name in condition.factors if name != "name"]
+    title = _title(", ".join(dict.fromkeys([*parts, *filter(None, [plot.colour])]))) or None
     legend = {"title": title, "labelLimit": 400} if len(series) > 1 else None
     colour = {"field": "series", "type": "nominal", "scale": {"domain": series}, "legend": legend}
-    x = {"field": "x", "type": "quantitative", "title": _title(plot.x)}
+    x: dict[str, Any] = {"field": "x", "type": "quantitative", "title": _title(plot.x)}
+    if all(point["x"].is_integer() for point in points):
+        x |= {"axis": {"tickMinStep": 1}}
     base = alt.Chart({"values": points}).encode(
         x=x | {"scale": {"zero": False, "nice": False}}, color=colour
     )
-    y = {"type": "quantitative", "title": _title(plot.y), "scale": {"zero": False}}
+    y = {"type": "quantitative", "title": _y_title(study, plot), "scale": {"zero": False}}
     band = base.mark_area(opacity=0.18).encode(y=y | {"field": "low"}, y2="high:Q")
     chart: TopLevelMixin = alt.layer(band, base.mark_line().encode(y=y | {"field": "mean"}))
     return chart

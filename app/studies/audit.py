@@ -1,6 +1,6 @@
 """`replay` and `verify` of a whole study. One bad cell does not hide the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
@@ -11,6 +11,7 @@ from simledger.programs.command import Command
 from simledger.registry import ScenarioName, find_beside, scenario_at_hand, scenario_of
 from simledger.replay import runner
 from simledger.replay.checks import Check, head_check, verify_run
+from simledger.replay.labels import labellings_of
 from simledger.replay.planning import job_of
 from simledger.replay.recording import Recording
 from simledger.studies.cells import CellResult
@@ -62,7 +63,21 @@ def verify_study(
             run.reread(cached=False, may_be_cut=True), invariants, why_not, None
         ).checks
 
-    return _audit(study, "chain", verify, [] if head is None else [head_check(study.head, head)])
+    own = [] if head is None else [head_check(study.head, head)]
+    return _audit(study, "chain", verify, [*own, *_label_checks(study)])
+
+
+def _label_checks(study: Study) -> Iterator[Check]:
+    """Measures may count labels, so the logs that hold them are checked too."""
+    store, heads = study.folder.store, {cell.head for cell in study.stored_cells}
+    run = next(filter(None, (study.run(cell.run) for cell in study.stored_cells)), None)
+    try:
+        for labelling in labellings_of(run) if run else ():
+            if heads.intersection(labelling.settings.get("heads", ())):
+                len(store.open(labelling.log.name).reread(cached=False))  # checks the chain
+                yield Check("labels", "ok", f"the events of {labelling.log.name} are chained")
+    except DamagedLog as error:
+        yield Check("labels", "failed", str(error))
 
 
 def _given(study: Study, scenario: ScenarioName | None) -> Scenario | None:
@@ -84,6 +99,6 @@ def _audit(
         except (DamagedLog, Diverged) as error:
             return [Check(name, "failed", str(error))]
 
-    cells = [CellAudit(cell.run, cell.head, checks_of(cell)) for cell in study.cells]
+    cells = [CellAudit(cell.run, cell.head, checks_of(cell)) for cell in study.stored_cells]
     every = (*own, *(each for cell in cells for each in cell.checks))
     return StudyAudit(study.name, study.head, all(c.status != "failed" for c in every), own, cells)

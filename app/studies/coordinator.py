@@ -194,8 +194,12 @@ class Coordinator:
                 run = running.cell.run
                 calls[run] = max(calls.get(run, 0), meter.calls - meter.reused)
                 usd[run] = max(usd.get(run, 0), meter.usd)
-        totals = {"calls": sum(calls.values()), "usd": sum(usd.values())}
-        return replace(self._progress, running=len(self._running), **totals)  # type: ignore[arg-type]
+        return replace(
+            self._progress,
+            running=len(self._running),
+            calls=sum(calls.values()),
+            usd=sum(usd.values()),
+        )
 
     def _write_account(self) -> None:
         with self._writing:

@@ -2,18 +2,29 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from simledger.events.errors import BadInput, SimledgerError
+from simledger.events.errors import BadInput, SimledgerError, unknown
+from simledger.events.shapes import common_shape
 from simledger.replay.labels import labellings_of
 from simledger.replay.recording import Recording
+
+if TYPE_CHECKING:
+    from simledger.projections.database import Table
 
 Definition = str | Callable[[Recording], Any]  # SQL, or a function
 Measures = Iterable[Definition] | Mapping[str, Definition | None]
 
 _DEFINED = re.compile(r"\s*([^=\s]+)\s*=\s*(\S.*)", re.DOTALL)
+_LABEL_NAMED = re.compile(r"\bname\s*=\s*'([^']*)'", re.IGNORECASE)
+_OTHER_VIEWS = {"events", "calls", "runs", "receipts", "labels"}  # no event type takes these names
+_EVENT_COLUMNS = {"run": "str", "seq": "int", "actor": "str", "causes": ["int"]}
+
+
+class NotOneNumber(BadInput):
+    """A measure gave several rows, or something else than a number."""
 
 
 def parsed(measures: Measures | None) -> dict[str, Definition | None]:
@@ -22,6 +33,7 @@ def parsed(measures: Measures | None) -> dict[str, Definition | None]:
         return dict(measures)
     found: dict[str, Definition | None] = {}
     for each in [measures] if isinstance(measures, str) or callable(measures) else measures or ():
+        definition: Definition | None
         if callable(each):
             name, definition = getattr(each, "__name__", "measure"), each
         elif not isinstance(each, str):
@@ -30,7 +42,7 @@ def parsed(measures: Measures | None) -> dict[str, Definition | None]:
             raise BadInput(f'The measure {each!r:.80} needs a name. Write "NAME=SELECT ...".')
         else:
             defined = _DEFINED.fullmatch(each)
-            name, definition = (defined[1], defined[2]) if defined else (each, None)  # type: ignore[assignment]
+            name, definition = (defined[1], defined[2]) if defined else (each, None)
         if found.setdefault(name, definition) != definition:
             raise BadInput(f"Two measures are called {name!r}. Give each a name of its own.")
     return found
@@ -61,59 +73,85 @@ def uses_labels(definition: Definition | None) -> bool:
     return isinstance(definition, str) and bool(re.search(r"\blabels\b", definition, re.I))
 
 
-def rows_of(sql: str, run: Recording, what: str, most: int) -> list[dict[str, Any]]:
-    """The query may have come in a stranger's pack, so it can reach no file."""
+def rows_by_run(
+    sql: str, runs: Sequence[Recording], what: str, most: int
+) -> Iterator[tuple[Recording, list[dict[str, Any]]]]:
+    """Ask each run alone. The query may have come in a stranger's pack, so it can reach no file."""
     from simledger.replay.tables import database_of
 
     check_query(sql, what)
-    if uses_labels(sql):
-        _check_labelled(sql, run, what)
-    try:
-        with database_of([run.for_sql()]) as database:
-            rows = database.confined_rows(sql, most + 1)
-    except BadInput as error:
-        raise BadInput(f"{what}, on {run.name}: {error}") from None
-    if len(rows) > most:
-        wanted = "one number" if most == 1 else f"at most {most:,} rows"
-        raise BadInput(f"{what} gives more rows for {run.name}, and must give {wanted}.")
-    return rows
-
-
-def value_of(name: str, definition: Definition, run: Recording) -> float | None:
-    """None if it is undefined in this run, as the mean of no rows is."""
-    what = f"The measure {name}"
-    if isinstance(definition, str):
-        rows = rows_of(definition, run, what, 1)
-        if not rows or len(rows[0]) != 1:
-            found = f"{len(rows[0])} columns" if rows else "no row"
-            raise BadInput(
-                f"{what} gives {found} for {run.name}, and must give one number. An aggregate "
-                "such as avg(x) always gives one row."
-            )
-        [value] = rows[0].values()
-    else:
+    empty = _empty_views(runs)
+    for run in runs:
+        if uses_labels(sql):
+            _check_labelled(sql, run, what)
         try:
-            value = definition(run)
-        except SimledgerError:
-            raise
-        except Exception as error:
-            raise BadInput(f"{what} raised {error!r} on {run.name}.") from error
-    return number_in(value, f"{what}, on {run.name},")
+            with database_of([run.for_sql()], empty[run.name]) as database:
+                rows = database.confined_rows(sql, most + 1)
+        except BadInput as error:
+            raise BadInput(f"{what}, on {run.name}: {error}") from None
+        if len(rows) > most:
+            wanted = "one number" if most == 1 else f"at most {most:,} rows"
+            raise NotOneNumber(f"{what} gives more rows for {run.name}, and must give {wanted}.")
+        yield run, rows
+
+
+def values_of(
+    name: str, definition: Definition, runs: Sequence[Recording]
+) -> dict[str, float | None]:
+    """By run. None where it is undefined, as the mean of no rows is."""
+    what, values = f"The measure {name}", dict[str, Any]()
+    if isinstance(definition, str):
+        for run, rows in rows_by_run(definition, runs, what, 1):
+            if not rows or len(rows[0]) != 1:
+                found = f"{len(rows[0])} columns" if rows else "no row"
+                raise BadInput(
+                    f"{what} gives {found} for {run.name}, and must give one number. An aggregate "
+                    "such as avg(x) always gives one row."
+                )
+            [values[run.name]] = rows[0].values()
+    else:
+        for run in runs:
+            try:
+                values[run.name] = definition(run)
+            except SimledgerError:
+                raise
+            except Exception as error:
+                raise BadInput(f"{what} raised {error!r} on {run.name}.") from error
+    return {run: number_in(value, f"{what}, on {run},") for run, value in values.items()}
 
 
 def number_in(value: Any, what: str) -> float | None:
     value = value.item() if getattr(value, "shape", None) == () else value  # numpy
     if value is not None and not isinstance(value, int | float | Decimal):
-        raise BadInput(f"{what} gives {value!r:.80}, which is not a number.")
+        raise NotOneNumber(f"{what} gives {value!r:.80}, which is not a number.")
     return None if value is None or not math.isfinite(value) else float(value)
 
 
+def _empty_views(runs: Sequence[Recording]) -> dict[str, dict[str, "Table"]]:
+    """By run, an empty view for each type of event that only the other runs have logged."""
+    from simledger.projections.database import Table
+    from simledger.projections.views import distinct_names, typed_views
+
+    empty = {}
+    for name, view in typed_views(runs, _OTHER_VIEWS).items():
+        names = distinct_names(view.shapes, tuple(_EVENT_COLUMNS))
+        columns = dict(zip(names, map(common_shape, view.shapes.values()), strict=True))
+        empty[name] = Table(_EVENT_COLUMNS | columns, tuple)
+    own = {run.name: typed_views([run], _OTHER_VIEWS) for run in runs}
+    return {run: {n: empty[n] for n in empty.keys() - views.keys()} for run, views in own.items()}
+
+
 def _check_labelled(sql: str, run: Recording, what: str) -> None:
-    """A run that was never labelled has no rows in `labels`, which would count as none found."""
-    covering = {each.name for each in labellings_of(run) if each.covers(run)}
-    named = {each.name for each in labellings_of(run) if f"'{each.name}'" in sql}
+    """A label that the run lacks has no rows in `labels`, which would count as none found."""
+    labellings = labellings_of(run)
+    known = {each.name for each in labellings}
+    covering = {each.name for each in labellings if each.covers(run)}
+    named = {name for name in known if f"'{name}'" in sql}
     if not covering or named - covering:
         lacking = " or ".join(sorted(named - covering)) or "any label"
         raise BadInput(
             f"{what} uses labels, but {run.name} lacks {lacking}. Run `simledger label`."
         )
+    # Where one name is right, the others may be of another view's column `name`.
+    if not named and (asked := _LABEL_NAMED.search(sql)):
+        raise BadInput(f"{what}: {unknown('label', asked[1], covering)}")

@@ -1,19 +1,24 @@
 """A study in one file: its cells with their costs, its design and its labels."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from simledger.engine.gateway.journal import RECEIPTS
 from simledger.events.encoding import encode
 from simledger.events.errors import BadInput
+from simledger.registry import installed
 from simledger.replay.labels import labellings_of
 from simledger.replay.metadata import METADATA, Metadata
 from simledger.replay.pack import SOURCE_FOLDER, shareable_receipts, write_store_pack
 from simledger.replay.recording import EVENTS, Recording
 from simledger.sources import trusted_file
-from simledger.studies.manifest import MANIFEST, STUDIES
+from simledger.studies.manifest import MANIFEST, STUDIES, Manifest, label_of
+from simledger.studies.planning import slug
 from simledger.studies.study import Study
 
 
@@ -26,31 +31,104 @@ def write_study_pack(study: Study, out: Path, with_source: bool | Path) -> None:
     about = [each for each in labellings_of(runs[0]) if any(map(each.covers, runs))]
     runs += [study.folder.store.open(each.log.name) for each in about]
     source = _source_of(runs[0], with_source) if with_source else None
-    # An override may be an input file's path. The settings hold that file's digest.
-    config = study.conditions[0].config
-    overrides = {key: config.get(key.partition(".")[0]) for key in study.manifest.overrides}
-    manifest = msgspec.structs.replace(study.manifest, overrides=overrides)
+    manifest, renamed = _without_paths(study.name, study.manifest)
 
     def files() -> Iterator[tuple[str, bytes | Recording]]:
         yield f"{STUDIES}/{study.name}/{MANIFEST}", encode(manifest)
         if source:
             yield f"{SOURCE_FOLDER}/{source.name}", source.read_bytes()
         for run in runs:
-            yield f"{run.name}/{EVENTS}", run
+            name = renamed.get(run.name, run.name)
+            yield f"{name}/{EVENTS}", run
             if run.metadata:  # with none, its cost is not known
                 metadata = Metadata(events=run.metadata.events, created=run.metadata.created)
-                yield f"{run.name}/{METADATA}", encode(metadata)
-                yield f"{run.name}/{RECEIPTS}", shareable_receipts(run)
+                yield f"{name}/{METADATA}", encode(metadata)
+                yield f"{name}/{RECEIPTS}", shareable_receipts(run)
 
     write_store_pack(files(), out)
 
 
+def _without_paths(study: str, manifest: Manifest) -> tuple[Manifest, dict[str, str]]:
+    """The design without the folders of its input files, and the new names of some runs.
+
+    The logs know an input file by its digest, but an override or a factor holds its path, and a
+    factor is part of a condition's name and of its runs' names.
+    """
+    config = manifest.conditions[0].config
+    overrides = {key: _setting(config, key) for key in manifest.overrides}
+    manifest = replace(manifest, overrides=overrides)
+    paths = {
+        path
+        for condition in manifest.conditions
+        for key, value in condition.factors.items()
+        for path in _texts_in(value)
+        if Path(path).is_absolute() and _is_input_file(path, _setting(condition.config, key))
+    }
+    if not paths:
+        return manifest, {}
+    shared = os.path.commonpath([Path(path).parent for path in paths])
+
+    def short(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: short(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(short, value))
+        return Path(value).relative_to(shared).as_posix() if value in paths else value
+
+    conditions = {
+        each.name: replace(each, name=label_of(short(each.factors)), factors=short(each.factors))
+        for each in manifest.conditions
+    }
+    names = {run: f"{study},retired={n}" for n, run in enumerate(manifest.retired, 1)}
+    cells = []
+    for cell in manifest.cells:
+        condition = conditions[cell.condition].name
+        names[cell.run] = f"{study},{slug(condition)},seed={cell.seed}"
+        cells.append(replace(cell, run=names[cell.run], condition=condition))
+    if paper := manifest.paper:
+        paper = replace(paper, results=[replace(r, where=short(r.where)) for r in paper.results])
+    return replace(
+        manifest,
+        conditions=list(conditions.values()),
+        cells=cells,
+        baseline=short(manifest.baseline),
+        paper=paper,
+        retired=[names[run] for run in manifest.retired],
+    ), names
+
+
+def _setting(config: Mapping[str, Any], dotted: str) -> Any:
+    def inside(table: Any, key: str) -> Any:
+        return table.get(key) if isinstance(table, Mapping) else None
+
+    return reduce(inside, dotted.split("."), config)
+
+
+def _is_input_file(given: str, logged: Any) -> bool:
+    """Any other text is logged as it was given."""
+    return logged is not None and given not in _texts_in(logged)
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
 def _source_of(run: Recording, given: bool | Path) -> Path | None:
     if isinstance(given, Path):
+        if given.suffix != ".py" or not given.is_file():
+            raise BadInput(f"{given} is not a .py file. Name the file that defines the scenario.")
         return given
     source = run.metadata.source if run.metadata else None
-    if source is None:  # installed, so the reviewer has it
+    if source is None and run.started.scenario in installed():  # so the reader has it
         return None
+    if source is None:
+        raise BadInput(
+            f"The scenario {run.started.scenario} came from no file that is known here. Save it "
+            "in one and name that with --scenario FILE, or leave out --with-source."
+        )
     if not run.folder or not (path := trusted_file(source, run.folder)):
         raise BadInput(
             f"{source.path} has changed since {run.name} ran, or is not under this folder. "

@@ -35,11 +35,11 @@ def sheet_of(study: Study, rows: Sequence[Row] | None = None) -> Sheet:
     lines = [_line(row, forms[row.measure]) for row in rows]
     columns = [name for name in _COLUMNS if any(line[name] != NONE for line in lines)]
     title = f"{study.name}: {study.scenario}, {len(study.cells):,} cells, model {study.models}"
-    notes = [*_gaps(study, rows), *_sources(study), *_comparisons(rows)]
+    notes = [*caveats_of(study, rows), *_sources(study), *_comparisons(rows)]
     return Sheet(title, columns, [[line[name] for name in columns] for line in lines], notes)
 
 
-def gaps_of(study: Study) -> Iterator[str]:
+def _gaps(study: Study) -> Iterator[str]:
     """The cells that give no numbers, and why."""
     unfinished = [cell for cell in study.cells if cell.status != "finished"]
     if not unfinished:
@@ -53,14 +53,16 @@ def gaps_of(study: Study) -> Iterator[str]:
         yield "The SQL view study_cells lists the rest."
 
 
-def _gaps(study: Study, rows: Sequence[Row]) -> Iterator[str]:
-    yield from gaps_of(study)
+def caveats_of(study: Study, rows: Sequence[Row]) -> Iterator[str]:
+    """What the rows leave out, and which of them are model-labelled."""
+    yield from _gaps(study)
     finished = [cell for cell in study.cells if cell.status == "finished"]
     for measure in dict.fromkeys(row.measure for row in rows) if finished else ():
         own = [row for row in rows if row.measure == measure]
-        if measure in study.problems:
+        is_empty = not any(row.n for row in own)
+        if is_empty and measure in study.problems:
             yield study.problems[measure]
-        elif measure in study.definitions and measure not in study.measured:
+        elif is_empty and measure in study.definitions and measure not in study.measured:
             yield str(unknown("measure", measure, study.measured))
         elif undefined := len(finished) - sum(row.n for row in own):
             yield f"{measure} is undefined in {undefined:,} finished cells, which n leaves out."

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from simledger.engine.gateway.models import AS_ASKED, RULES
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, DamagedLog, unknown
 from simledger.registry import ScenarioName, with_projections
 from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording, Status
@@ -26,9 +26,9 @@ from simledger.studies.measures import (
     Measures,
     number_in,
     parsed,
-    rows_of,
+    rows_by_run,
     uses_labels,
-    value_of,
+    values_of,
 )
 from simledger.studies.results import Results, Row
 from simledger.studies.spec import dotted
@@ -62,7 +62,9 @@ class Study:
         self._values: dict[tuple[str, Definition], dict[str, float | None]] = {}
 
     def __repr__(self) -> str:
-        return f"<Study {self.name}: {self.scenario}, {len(self.cells)} cells, {self.status}>"
+        return (
+            f"<Study {self.name}: {self.scenario}, {len(self.manifest.cells)} cells, {self.status}>"
+        )
 
     def run(self, name: str) -> Recording | None:
         """A cell's run, if it has started. A name is never taken for a path."""
@@ -74,12 +76,13 @@ class Study:
     @cached_property
     def cells(self) -> list[CellResult]:
         """A stored measure that fails is noted under the table, so that the rest still shows."""
-        cells = self._stored_cells
+        cells = self.stored_cells
         for name, definition in self.definitions.items():
             try:
                 cells = self._measured(cells, {name: definition})
             except BadInput as error:
                 self.problems[name] = str(error)
+                cells = [_without(cell, name) for cell in cells]  # a result may have that name too
         return cells
 
     def _measured(
@@ -89,9 +92,7 @@ class Study:
             if definition is None:
                 continue
             if (name, definition) not in self._values:
-                self._values[name, definition] = {
-                    run.name: value_of(name, definition, run) for run in self._finished_runs()
-                }
+                self._values[name, definition] = values_of(name, definition, self._finished_runs())
             values = self._values[name, definition]
             cells = [
                 replace(cell, measures=cell.measures | {name: values[cell.run]})
@@ -101,12 +102,13 @@ class Study:
             ]
         return cells
 
-    def _finished_runs(self) -> Iterator[Recording]:
-        finished = (cell for cell in self._stored_cells if cell.status == "finished")
-        return filter(None, (self.run(cell.run) for cell in finished))
+    def _finished_runs(self) -> list[Recording]:
+        finished = (cell for cell in self.stored_cells if cell.status == "finished")
+        return list(filter(None, (self.run(cell.run) for cell in finished)))
 
     @cached_property
-    def _stored_cells(self) -> list[CellResult]:
+    def stored_cells(self) -> list[CellResult]:
+        """The cells with their scenario's own results only."""
         problems = self.folder.account().problems
         return [
             result_of(cell, self.run(cell.run), problems.get(cell.run))
@@ -115,7 +117,7 @@ class Study:
 
     @property
     def progress(self) -> dict[CellStatus, int]:
-        return dict(Counter(cell.status for cell in self._stored_cells))
+        return dict(Counter(cell.status for cell in self.stored_cells))
 
     @property
     def status(self) -> Status:
@@ -128,7 +130,7 @@ class Study:
 
     @property
     def models(self) -> str:
-        answered = sorted({model for cell in self._stored_cells for model in cell.models})
+        answered = sorted({model for cell in self.stored_cells for model in cell.models})
         text = "; ".join(dict.fromkeys(condition.model for condition in self.conditions))
         if answered and RULES not in answered:  # every role had a model of its own
             text = re.sub(rf"(^|; ){RULES}, ", r"\1", text)
@@ -137,14 +139,14 @@ class Study:
     @property
     def head(self) -> str:
         """Stands for every log of the study: the SHA-256 of their heads, sorted, one a line."""
-        heads = sorted(cell.head or "" for cell in self._stored_cells)
+        heads = sorted(cell.head or "" for cell in self.stored_cells)
         return sha256("".join(f"{head}\n" for head in heads).encode()).hexdigest()
 
     @property
     def cost(self) -> float | None:
         """Dollars paid, for runs that are no longer cells too. None if some are not known."""
         retired = (self.run(name) for name in self.manifest.retired)
-        costs = [each.cost for each in (*self._stored_cells, *retired) if each is not None]
+        costs = [each.cost for each in (*self.stored_cells, *retired) if each is not None]
         return None if None in costs else math.fsum(filter(None, costs))
 
     @cached_property
@@ -180,7 +182,10 @@ class Study:
 
     def summaries(self) -> list[Row]:
         """The rows without their comparisons."""
-        return [self._results.row(each, name) for name in self.measures for each in self.conditions]
+        rows = [self._results.row(each, name) for name in self.measures for each in self.conditions]
+        for row in rows:
+            row.is_model_labelled = uses_labels(self.definitions.get(row.measure))
+        return rows
 
     @property
     def plots(self) -> list[Plot]:
@@ -215,12 +220,12 @@ class Study:
         """For a plot with a query: at each x, the mean across seeds and its interval."""
         assert plot.query is not None
         conditions = {each.name: each for each in self.conditions}
-        condition_of = {cell.run: conditions[cell.condition] for cell in self._stored_cells}
+        condition_of = {cell.run: conditions[cell.condition] for cell in self.stored_cells}
         what, values = f"The query of the plot of {plot.y}", dict[tuple[str, Any], list[float]]()
-        for run in self._finished_runs():
+        for run, rows in rows_by_run(plot.query, self._finished_runs(), what, _MAX_PLOT_ROWS):
             condition, own = condition_of[run.name], dict[tuple[str, Any], list[float]]()
             series = _series(condition, list(condition.factors)) or condition.name
-            for row in rows_of(plot.query, run, what, _MAX_PLOT_ROWS):
+            for row in rows:
                 for column in plot.x, plot.y:
                     if column not in row:
                         raise BadInput(f"{what}: {unknown('column', column, row)}")
@@ -274,9 +279,14 @@ def find_study(study: Any, store: StorePath, scenario: ScenarioName | None = Non
     is_file = os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on an over-long name)
     if not StudyFolder(runs, name).exists() and is_file and kind_of(Path(text)) == "study":
         runs = Store(text)
-        name = next(iter(study_names(runs.path)), "")
+        if not (name := next(iter(study_names(runs.path)), "")):
+            raise DamagedLog(f"{text} is damaged (it holds no study). Get another copy.")
     folder = StudyFolder(runs, name)
     return Study(folder, scenario=scenario) if folder.exists() else None
+
+
+def _without(cell: CellResult, measure: str) -> CellResult:
+    return replace(cell, measures={n: v for n, v in cell.measures.items() if n != measure})
 
 
 def _about(condition: Condition) -> dict[str, Any]:

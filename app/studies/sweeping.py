@@ -2,21 +2,28 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from simledger.engine.gateway.journal import Spent
+from simledger.engine.gateway.gateway import DryGateway
+from simledger.engine.gateway.journal import Journal, Spent
 from simledger.engine.gateway.models import Embedder, Models
 from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import Order
-from simledger.events.errors import BadInput, Stopped
+from simledger.events.errors import BadInput, SimledgerError, Stopped
+from simledger.events.writer import LogWriter
 from simledger.registry import with_projections
+from simledger.replay import runner
+from simledger.replay.metadata import Metadata
+from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.sources import refuse_while_loading
 from simledger.studies import history
 from simledger.studies.manifest import Account, Cell, Progress, StudyFolder
-from simledger.studies.measures import uses_labels, value_of
+from simledger.studies.measures import NotOneNumber, uses_labels, values_of
 from simledger.studies.planning import Changes, Plan, plan_study
 from simledger.studies.spec import StudySource
 from simledger.studies.study import Study, load_study
@@ -30,10 +37,11 @@ class StudyStopped(Stopped):
 
     def __init__(self, study: Study, reason: str | None) -> None:
         problems = (cell.problem for cell in study.cells if cell.status != "failed")
+        again = "Give the same what-if" if study.manifest.interventions else "Sweep it"
         super().__init__(
             f"{study.name} stopped with {study.progress.get('finished', 0):,} of "
             f"{len(study.cells):,} cells finished. {reason or next(filter(None, problems), '')}\n"
-            "Sweep it again to go on from there."
+            f"{again} again to go on from there."
         )
         self.study = study
 
@@ -91,7 +99,7 @@ def run_plan(
         plan = history.fitted(plan, folder)
         with executor_for(plan, folder, workers) as local:
             history.check_finished(plan, store, local if cluster else executor, options)
-        _try_measures(plan, store)
+        _try_measures(plan, store, options)
         cells, tally, spent = _prepare(plan, folder, retry_failed)
         folder.write(account)
         coordinator = Coordinator(plan, folder, account, spent, executor, options)
@@ -134,13 +142,40 @@ def _account_for(plan: Plan, folder: StudyFolder, options: Options, *, needs_key
     return account.keeping(options)
 
 
-def _try_measures(plan: Plan, store: Store) -> None:
-    """On a finished cell, before more are paid for."""
-    runs = (run for _, run in history.stored_runs(plan, store) if run and run.ending == "finished")
-    if (definitions := {n: d for n, d in plan.measures.items() if d}) and (run := next(runs, None)):
-        for name, definition in definitions.items():
-            if not uses_labels(definition):  # the cells may not be labelled yet
-                value_of(name, definition, with_projections(run, plan.scenario))
+def _try_measures(plan: Plan, store: Store, options: Options) -> None:
+    """Refuse a bad measure before more is paid. One that counts labels must wait for them."""
+    wanted = {n: each for n, each in plan.measures.items() if each and not uses_labels(each)}
+    if not wanted or plan.manifest.interventions:  # a what-if has tried them on its run
+        return
+    stored = (run for _, run in history.stored_runs(plan, store) if run)
+    finished = [with_projections(run, plan.scenario) for run in stored if run.ending == "finished"]
+    with TemporaryDirectory(prefix="simledger-") as scratch:
+        runs = finished or _rehearsal(plan, Store(scratch), options)
+        for name, definition in wanted.items():
+            try:
+                values_of(name, definition, runs)
+            except BadInput as error:
+                # The rule-based players may never cause the events that it asks about.
+                if finished or isinstance(error, NotOneNumber):
+                    raise
+
+
+def _rehearsal(plan: Plan, scratch: Store, options: Options) -> list[Recording]:
+    """The first cell as the rule-based players play it, if it would cost money and they can."""
+    setup = plan.setup_of(plan.manifest.cells[0])
+    job = plan.scenario.job(setup.started, setup.files)
+    if not setup.served or not job.rules:
+        return []
+    router = Router(setup.models, replace(options, max_calls=None, budget=None))
+    run = runner.create(scratch, "rehearsal", job, router, Metadata(), ())
+    gateway = DryGateway(router, job.rules, Journal(run.path.parent), Spent())
+    with run.path.open("ab") as end, suppress(SimledgerError):
+        try:
+            job.execute(LogWriter(run.path, open_end=lambda: end), gateway)
+        finally:
+            gateway.close(hurry=True)
+    run = with_projections(run.reread(), plan.scenario)
+    return [run] if run.ending == "finished" else []
 
 
 def _prepare(

@@ -8,6 +8,7 @@ they can.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ from simledger.studies import measures as defined
 from simledger.studies.cells import measures_in
 from simledger.studies.manifest import Cell, Condition, Intervention, Manifest, digest_of
 from simledger.studies.planning import Parent, Plan, address_of, checked_name, slug
+from simledger.studies.presentation import caveats_of
 from simledger.studies.spec import MAX_CELLS
 from simledger.studies.statistics import CONFIDENCE, RESAMPLES
 from simledger.studies.study import Study
@@ -46,6 +48,7 @@ class Effect(msgspec.Struct, frozen=True):
     high: float | None
     p: float | None
     p_holm: float | None
+    is_model_labelled: bool = False
 
 
 class Effects(msgspec.Struct, frozen=True):
@@ -55,33 +58,39 @@ class Effects(msgspec.Struct, frozen=True):
     run: str
     effects: dict[str, Effect]
     ranking: list[Effect]
+    caveats: list[str] = []  # such as samples that failed, and so are left out
 
     @classmethod
     def of(cls, study: Study) -> "Effects":
         changes = {each.seq: each for each in study.manifest.interventions}
-        found = []
-        for row in study.rows():
+        found, rows = [], study.rows()
+        for row in rows:
             if row.factors["arm"] == CHANGED:
                 change = changes[row.factors.get("event", min(changes))]
                 test = (row.difference, row.difference_low, row.difference_high, row.p, row.p_holm)
-                found.append(Effect(change.seq, change.words, row.measure, row.pairs or 0, *test))
+                about = (change.seq, change.words, row.measure, row.pairs or 0)
+                found.append(Effect(*about, *test, row.is_model_labelled))
         is_one = len(changes) == 1
         ranking = found if is_one else sorted(found, key=lambda each: -abs(each.difference or 0))
         effects = {each.measure: each for each in found if is_one}
-        return cls(study.name, changes[min(changes)].run, effects, ranking)
+        caveats = list(caveats_of(study, rows))
+        return cls(study.name, changes[min(changes)].run, effects, ranking, caveats)
 
     @property
     def title(self) -> str:
+        if not self.ranking:
+            return f"No sample of {self.run} gave a result"
         if self.effects:
             return f"What if: {self.ranking[0].change}"
         return f"What if each adoption in {self.run} had not gone ahead: {self.ranking[0].measure}"
 
     @property
     def note(self) -> str:
-        return (
+        reading = (
             "A difference is the changed run's value less the original's, over paired samples. "
             f"`simledger results {self.study}` has both arms."
         )
+        return "\n".join([*self.caveats, reading])
 
     def table(self) -> list[dict[str, Any]]:
         return [
@@ -106,8 +115,8 @@ def plan_what_if(
     is_dry_run: bool,
 ) -> Plan:
     """With no subject, every adoption is reversed, each in its own pair of arms."""
-    wanted = _checked_measures(parent, measures, is_ranking=subject is None)
     changes = _changes_of(parent, subject, reply)
+    wanted = _checked_measures(parent, measures, is_ranking=subject is None)
     _check_samples(samples, len(changes))
     stem = slug(f"{parent.name}-what-if-{'all' if subject is None else min(changes)}")
     if reply is not None:
@@ -128,12 +137,12 @@ def plan_what_if(
             conditions.append(Condition(label, event | {"arm": arm}, model, job.started.config))
             for sample in range(1, samples + 1):
                 started = setup.with_seed(sample).started
-                run = f"{name},{label.replace(', ', ',')},sample={sample}"
+                run = _run_name(name, event, arm, sample)
                 cells.append(Cell(run, label, sample, digest_of(started)))
                 parents[run] = (
                     Parent(parent, Changes(reseed=started.reseeds[-1]))
                     if arm == ORIGINAL
-                    else Parent(run.replace(f"arm={CHANGED}", f"arm={ORIGINAL}"), change)
+                    else Parent(_run_name(name, event, ORIGINAL, sample), change)
                 )
     is_limited = is_dry_run or options.budget is not None or options.max_calls is not None
     if subject is None and fork.router.served and not is_limited:
@@ -158,6 +167,11 @@ def plan_what_if(
         interventions=about,
     )
     return Plan(name, scenario, manifest, setups, parents, wanted)
+
+
+def _run_name(study: str, event: dict[str, int], arm: str, sample: int) -> str:
+    factors = event | {"arm": arm, "sample": sample}
+    return ",".join([study, *(f"{name}={value}" for name, value in factors.items())])
 
 
 def _both(resampled: Changes, change: Changes) -> Changes:
@@ -190,11 +204,11 @@ def _in_words(parent: Recording, seq: int, change: Changes) -> str:
 def _checked_measures(
     parent: Recording, measures: defined.Measures | None, *, is_ranking: bool
 ) -> dict[str, Any]:
-    """Tried on the parent, so that a slip costs nothing."""
+    """Tried on the parent, so that a mistake costs nothing."""
     wanted, own = defined.parsed(measures), measures_in(parent.results)
     for name, definition in wanted.items():
         if definition is not None:
-            defined.value_of(name, definition, parent)
+            defined.values_of(name, definition, [parent])
         elif name not in own:
             raise unknown("measure", name, own)
     if not wanted and not own:
@@ -205,6 +219,8 @@ def _checked_measures(
 
 
 def _check_samples(samples: int, comparisons: int) -> None:
+    if not isinstance(samples, Integral):
+        raise BadInput(f"--samples takes a whole number, not {samples!r}.")
     level = (1 - CONFIDENCE) / comparisons
     if level <= 1 / (RESAMPLES + 1) or 2 * samples * comparisons > MAX_CELLS:
         raise BadInput(
