@@ -70,9 +70,9 @@ def verify_study(
 def _label_checks(study: Study) -> Iterator[Check]:
     """Measures may count labels, so the logs that hold them are checked too."""
     store, heads = study.folder.store, {cell.head for cell in study.stored_cells}
-    run = next(filter(None, (study.run(cell.run) for cell in study.stored_cells)), None)
+    sound = [cell.run for cell in study.stored_cells if cell.head]
     try:
-        for labelling in labellings_of(run) if run else ():
+        for labelling in labellings_of(store.open(sound[0])) if sound else ():
             if heads.intersection(labelling.settings.get("heads", ())):
                 len(store.open(labelling.log.name).reread(cached=False))  # checks the chain
                 yield Check("labels", "ok", f"the events of {labelling.log.name} are chained")

@@ -164,7 +164,8 @@ def _rehearsal(plan: Plan, scratch: Store, options: Options) -> list[Recording]:
     """The first cell as the rule-based players play it, if it would cost money and they can."""
     setup = plan.setup_of(plan.manifest.cells[0])
     job = plan.scenario.job(setup.started, setup.files)
-    if not setup.served or not job.rules:
+    has_function = any(model.function for model in setup.models.values())  # it may cost money
+    if not setup.served or not job.rules or has_function:
         return []
     router = Router(setup.models, replace(options, max_calls=None, budget=None))
     run = runner.create(scratch, "rehearsal", job, router, Metadata(), ())
