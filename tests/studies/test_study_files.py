@@ -40,7 +40,7 @@ TEN = list(range(10))
         ),
         ("[gird]\ncalls = [1]", "[1]", "Did you mean 'grid'?"),
         ("calls = 3", "[1]", "settings go under [set]"),
-        ("measures = 3", "[1]", "Expected `array`, got `int` - at `measures`"),
+        ("measures = 3", "[1]", "Expected `object | array`, got `int` - at `measures`"),
         ('model = ["a", "b"]', "[1]", "use models = [...]"),
         ('model = "a"\nmodels = ["b"]', "[1]", "two places"),
         ("baseline = {calls = 9}\n[grid]\ncalls = [1]", "[1]", "fits no condition"),
