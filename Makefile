@@ -3,7 +3,14 @@ PYTHON ?= python3
 MODELS ?= .models
 UV := .tools/bin/uv
 RUN := $(UV) run --python $(PYTHON)
+HAS_NODE := $(shell command -v node >/dev/null && command -v npm)
 export MODELS
+
+# Installs package $(2) in the folder $(MODELS)/$(1).
+define from_conda_forge
+@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches $(1)."; exit 1; }
+micromamba create --quiet --yes --prefix $(abspath $(MODELS))/$(1) -c conda-forge '$(2)'
+endef
 
 .PHONY: demo test test-crashes test-live lint bench
 
@@ -17,7 +24,8 @@ test: $(UV)
 test-crashes: $(UV)
 	$(RUN) --all-extras pytest --numprocesses 2 -m crashes tests/test_kills.py
 
-test-live: $(UV) $(MODELS)/llama/bin/llama-server $(MODELS)/smollm2-135m.gguf chromium
+test-live: $(UV) $(MODELS)/llama/bin/llama-server $(MODELS)/smollm2-135m.gguf chromium \
+		$(MODELS)/frameworks/requirements.txt $(MODELS)/node/node_modules/openai
 	$(RUN) --all-extras --group live pytest -m live tests/live
 
 lint: $(UV)
@@ -40,8 +48,24 @@ $(UV):
 	.tools/bin/pip install --quiet 'uv>=0.14,<1'
 
 $(MODELS)/llama/bin/llama-server:
-	@command -v micromamba >/dev/null || { echo "Install micromamba, which fetches llama.cpp."; exit 1; }
-	micromamba create --quiet --yes --prefix $(abspath $(MODELS))/llama -c conda-forge 'llama.cpp=9222=cpu*'
+	$(call from_conda_forge,llama,llama.cpp=9222=cpu*)
+
+# Concordia needs Python 3.12.
+$(MODELS)/python312/bin/python:
+	$(call from_conda_forge,python312,python=3.12)
+
+# The copy of the requirements is made last, so a broken install is tried again.
+$(MODELS)/frameworks/requirements.txt: tests/live/programs/requirements.txt | $(UV) $(MODELS)/python312/bin/python
+	$(UV) venv --quiet --allow-existing --python $(MODELS)/python312/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) -r $<
+	cp $< $@
+
+$(MODELS)/nodejs/bin/node:
+	$(call from_conda_forge,nodejs,nodejs>=20)
+
+$(MODELS)/node/node_modules/openai: | $(if $(HAS_NODE),,$(MODELS)/nodejs/bin/node)
+	mkdir -p $(MODELS)/node
+	PATH="$(abspath $(MODELS))/nodejs/bin:$$PATH" npm install --silent --prefix $(MODELS)/node openai@6
 
 $(MODELS)/smollm2-135m.gguf: | $(UV)
 	mkdir -p $(MODELS)

@@ -18,14 +18,22 @@ WORDS = ["fish", "boats", "harbour", "bread", "café", "market", "rope", "salt",
 
 def any_api(request, most_latency_s=0.03):
     time.sleep(random.uniform(0, most_latency_s))
-    text = " ".join(random.choices(WORDS, k=4))
-    if listed := re.search(r'following strings:\\n(.*?)\."', json.dumps(request)):
-        text = random.choice(listed[1].split("\\n"))  # Concordia's multiple choice
-        # Or half of its games would end at once, when it asks whether they are finished.
-        text = "".join(re.findall(r"\((\w)\) No\b", json.dumps(request)[-600:])[-1:]) or text
+    text = for_concordia(json.dumps(request)) or " ".join(random.choices(WORDS, k=4))
     answer = {"completions": chat, "responses": responses, "messages": messages}
     name = request.path.rpartition("/")[2]
     return embeddings(request) if name == "embeddings" else answer[name](request, text)
+
+
+def for_concordia(asked):
+    """An answer to the questions of Concordia's that must be answered in a set form."""
+    if listed := re.search(r'following strings:\\n(.*?)\."', asked):
+        # Never yes, or half of its games would end when it first asks whether they are finished.
+        no = re.findall(r"\((\w)\) No\b", asked[-600:])
+        return no[-1] if no else random.choice(listed[1].split("\\n"))
+    if "Example formatted action specs" in asked:
+        question = f"What does {{name}} do about the {random.choice(WORDS)}?"
+        return json.dumps({"call_to_action": question, "output_type": "free", "options": []})
+    return None
 
 
 def sse(events, named=False):

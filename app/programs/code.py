@@ -11,6 +11,7 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.execute import Job
+from simledger.engine.gateway.apis import EMBEDDINGS
 from simledger.engine.gateway.gateway import Gateway
 from simledger.engine.gateway.models import AS_ASKED, GivenModel, read_catalog
 from simledger.engine.gateway.options import Options
@@ -18,7 +19,7 @@ from simledger.engine.gateway.requests import DEFAULT_ROLE
 from simledger.events.core import PROGRAM, InputRead, OutputWritten, RunStarted
 from simledger.events.errors import BadInput, Diverged
 from simledger.events.writer import LogWriter
-from simledger.programs.command import Command, digest_of_file
+from simledger.programs.command import Command, digest_of_file, written_at
 from simledger.replay.recording import Recording
 
 if TYPE_CHECKING:
@@ -70,19 +71,25 @@ def comparing_outputs(run: Recording, code: Scenario) -> Iterator[None]:
         {record.data.name for record in run.events(OutputWritten)} if run.started.is_program else ()
     )
     outputs = code.command.outputs if isinstance(code, Program) else ()
-    paths = [Path(each) for each in outputs if Path(each).name not in logged]
+    paths = [each for each in outputs if Path(each).name not in logged]
     for path in paths:
-        if not path.is_file():
+        if written_at(path) is None:
             raise BadInput(
                 f"{run.name} was not recorded with --output {path}, and there is no such file."
             )
-    before = list(map(digest_of_file, paths))
+    before = {path: (written_at(path), digest_of_file(path)) for path in paths}
     yield
-    for path, digest in zip(paths, before, strict=True):
+    for path, (time, digest) in before.items():
+        if written_at(path) in (None, time):
+            raise Diverged(f"{run.name} makes the same calls, but did not write {path}.")
         if digest_of_file(path) != digest:
             raise Diverged(f"{run.name} makes the same calls, but {path} has changed.")
 
 
 def models_for(given: Mapping[str, GivenModel], options: Options) -> dict[str, GivenModel]:
-    """A program names its own models. One that is in the models file goes to that endpoint."""
-    return {DEFAULT_ROLE: AS_ASKED, **read_catalog(options.models), **given}
+    """A program names its own models. One that is in the models file goes to that endpoint.
+
+    Embeddings have a role of their own, so that another chat model does not take them over.
+    """
+    as_asked = dict.fromkeys((DEFAULT_ROLE, EMBEDDINGS), AS_ASKED)
+    return {**as_asked, **read_catalog(options.models), **given}

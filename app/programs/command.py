@@ -11,7 +11,7 @@ from typing import Any
 from simledger.events.encoding import encode
 from simledger.events.errors import BadInput
 
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")  # `${name}` is a shell's
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Command:
                 "command line. It is never run through a shell."
             )
         outputs = [outputs] if isinstance(outputs, str | os.PathLike) else outputs or ()
+        names = [Path(path).name for path in outputs]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise BadInput(
+                f"Two outputs are called {twice}, and a log knows each by its file name alone. "
+                "Rename one."
+            )
         return cls(tuple(map(str, arguments)), tuple(map(os.fspath, outputs)), folder)
 
     @property
@@ -48,6 +54,11 @@ class Command:
         return replace(self, arguments=tuple(_PLACEHOLDER.sub(text, a) for a in self.arguments))
 
 
-def digest_of_file(path: Path) -> str:
-    with path.open("rb") as file:
+def written_at(path: str) -> int | None:
+    """When a file last changed. None if there is no such file."""
+    return Path(path).stat().st_mtime_ns if Path(path).is_file() else None
+
+
+def digest_of_file(path: str) -> str:
+    with Path(path).open("rb") as file:
         return file_digest(file, "sha256").hexdigest()

@@ -21,8 +21,9 @@ from simledger.engine.gateway.dispatcher import EventLoopThread
 from simledger.engine.gateway.failures import warn
 from simledger.engine.gateway.transport import parsed
 from simledger.events.chain import MAX_LINE_BYTES
-from simledger.events.core import CORE_TYPES, Exchange
+from simledger.events.core import Exchange
 from simledger.events.event import TAG
+from simledger.programs.script import RESERVED_TAGS
 
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "x-title", "http-referer")
 _BACKLOG = 4096
@@ -80,14 +81,14 @@ class Incoming:
         try:
             part = await self._parts.get()
             if isinstance(part, Exchange):
-                headers = {"Content-Type": part.content_type}
+                headers = _headers(part.content_type)
                 response = web.Response(
                     status=part.status, body=part.body.encode(), headers=headers
                 )
                 await response.prepare(self._request)
                 await response.write_eof()
                 return response
-            response = web.StreamResponse(headers={"Content-Type": apis.EVENT_STREAM})
+            response = web.StreamResponse(headers=_headers(apis.EVENT_STREAM))
             await response.prepare(self._request)
             while isinstance(part, str):
                 await response.write(part.encode())
@@ -105,7 +106,7 @@ class Endpoint:
         self.token = f"simledger-{secrets.token_hex(16)}"
         self._deliver = deliver
         self._processes: Counter[str] = Counter()
-        self._unknown: set[str] = set()
+        self._warned: set[tuple[str, ...]] = set()
         listener = socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
         self.port: int = listener.getsockname()[1]
         self._thread = EventLoopThread()
@@ -133,6 +134,7 @@ class Endpoint:
         given = request.headers.get("x-api-key") or request.headers.get("authorization", "")
         token = given.removeprefix("Bearer ").encode(errors="replace")
         if not secrets.compare_digest(token, self.token.encode()):
+            self._warn_once("wrong key", advice="Have the program read OPENAI_API_KEY.")
             return _error(401, "This endpoint takes only the key that simledger gave the program.")
         try:
             content = await request.clone(client_max_size=MAX_LINE_BYTES // 2).read()
@@ -156,15 +158,19 @@ class Endpoint:
             self._deliver(Results(msgspec.json.decode(content, type=dict[str, Any])))
         elif path == "simledger/event":
             event = msgspec.json.decode(content, type=Emitted)
-            if not TAG.fullmatch(event.tag) or event.tag in CORE_TYPES or b"\n" in content:
+            if not TAG.fullmatch(event.tag) or event.tag in RESERVED_TAGS or b"\n" in content:
                 raise ValueError(f"{event.tag!r} cannot be the tag of a program's event")
             self._deliver(event)
         else:
-            if path not in self._unknown:
-                self._unknown.add(path)
-                warn("not recorded", path=request.path, answered=404)
+            self._warn_once("not recorded", path=request.path, answered="404")
             return _error(404, f"simledger records only POST to {', '.join(apis.APIS)}.")
         return web.Response()
+
+    def _warn_once(self, event: str, **details: str) -> None:
+        """The program may swallow the error that it is sent."""
+        if (topic := (event, *details.values())) not in self._warned:
+            self._warned.add(topic)
+            warn(event, **details)
 
 
 def _checked(body: Any) -> dict[str, Any]:
@@ -177,6 +183,11 @@ def _checked(body: Any) -> dict[str, Any]:
     if body.get("background"):
         raise ValueError("a background response has no reply to record")
     return body
+
+
+def _headers(content_type: str) -> dict[str, str]:
+    """Some clients read text as Latin-1 unless they are told otherwise."""
+    return {"Content-Type": content_type + "; charset=utf-8" * content_type.startswith("text/")}
 
 
 def _error(status: int, message: str) -> web.Response:

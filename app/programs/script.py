@@ -12,7 +12,7 @@ import msgspec
 from simledger.engine.gateway.requests import RESPONSE_TYPES
 from simledger.events.core import CORE_TYPES, Exchange, LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
-from simledger.events.event import Record
+from simledger.events.event import Event, Record
 from simledger.events.log import Log
 from simledger.replay.differences import line_diff
 
@@ -23,6 +23,18 @@ _CAUSES = {
     "a random id": r"\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b|[0-9a-f]{12,}",
 }
 _MAX_COMPARED = 20
+
+
+class KeysNamed(Event, tag="keys.named"):
+    """The variables, other than the SDKs' own, in which the program found the run's token.
+
+    A replay is told of no keys, and must put its token in the same places.
+    """
+
+    variables: tuple[str, ...]
+
+
+RESERVED_TAGS = {*CORE_TYPES, KeysNamed.tag}
 
 
 @dataclass(eq=False)
@@ -98,7 +110,7 @@ def _steps_in(log: Log) -> Iterator[Step]:
         sample: int
         http: Exchange | None = None
 
-    own = [tag for tag in log.index.seqs_by_type if tag not in CORE_TYPES]
+    own = [tag for tag in log.index.seqs_by_type if tag not in RESERVED_TAGS]
     calls: Iterable[Record[Placed]] = log.read(
         [*log.seqs(LlmCalled.tag), *log.seqs(TextEmbedded.tag)], Placed
     )

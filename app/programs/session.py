@@ -5,6 +5,7 @@ the program has finished with the last. While recorded lines remain, they go in 
 """
 
 import os
+import re
 import signal
 import threading
 import time
@@ -21,6 +22,7 @@ from simledger.engine import global_random
 from simledger.engine.calls import UnusableWatch, call_event
 from simledger.engine.execute import halting, write_opening
 from simledger.engine.gateway import apis
+from simledger.engine.gateway.failures import warn
 from simledger.engine.gateway.gateway import TICK_S, Gateway
 from simledger.engine.gateway.requests import (
     DEFAULT_ROLE,
@@ -42,17 +44,25 @@ from simledger.events.core import (
 )
 from simledger.events.encoding import encode, encode_sorted
 from simledger.events.errors import BadInput, Diverged, ProgramFailed, Stopped
+from simledger.events.shapes import shape_of
 from simledger.events.writer import LogWriter, Mismatch
 from simledger.programs.child import TOKEN_VARIABLE, Child
-from simledger.programs.command import Command, digest_of_file
+from simledger.programs.command import Command, digest_of_file, written_at
 from simledger.programs.endpoint import Emitted, Endpoint, Incoming, Results
-from simledger.programs.script import Script, Step, key_of_event, likely_cause
+from simledger.programs.script import KeysNamed, Script, Step, key_of_event, likely_cause
 from simledger.replay.differences import line_diff
 
 MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
 PATIENCE_S = 1.0  # with the program idle, before it stops waiting for what only helps the order
 _IDLE_CPU_SHARE = 0.02
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+_KEY_NAME = re.compile(r"\w*(KEY|TOKEN|SECRET)\w*", re.IGNORECASE)
+_PLACEHOLDER_KEY = re.compile(r".{0,7}|[A-Za-z-]{0,19}")  # such as "none" or "lm-studio"
+_NO_CALL = (
+    "The program made no call through simledger. If it sets its own base URL or key, have it read "
+    "OPENAI_BASE_URL and OPENAI_API_KEY (or ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY), and give "
+    "the real ones to simledger with --base-url and --api-key-env."
+)
 _ADVICE = (
     "Either the program has changed, or it depends on something that no call orders. Restore it, "
     "or keep the change and the paid replies with `simledger fork`."
@@ -101,12 +111,13 @@ class Session:
             self._read_journal(gateway)
 
     def run(self) -> Exception | None:
-        before = {path: _stamp(path) for path in self._command.outputs}
+        before = {path: written_at(path) for path in self._command.outputs}
         with halting(self._writer):
             write_opening(self._writer, self._started, ())
+            key_variables = self._log_key_variables()
             self._endpoint = Endpoint(self._inbox.put)
             try:
-                self._child = self._launch()
+                self._child = self._launch(key_variables)
                 try:
                     self._follow_the_log()
                     if self._gateway and self._writer.upcoming is None:
@@ -122,31 +133,43 @@ class Session:
                 self._endpoint.close()
             return self._finish(before)
 
-    def _launch(self) -> Child:
-        arguments = self._command.arguments
+    def _log_key_variables(self) -> set[str]:
+        """Gives the variables that are to hold the run's token in place of a key."""
+        log, given = self._script.log, set[str]()
+        if self._gateway:
+            given = self._gateway.router.key_variables() & os.environ.keys() - set(_SDK_KEYS)
+        named = next((record.data for record in log.events(KeysNamed)), None)
+        if given and not (named or self._script.steps or self._is_whole):
+            named = KeysNamed(tuple(sorted(given)))
+        if named:
+            self._writer.declare_shape(named.tag, shape_of(KeysNamed))
+            self._writer.write(named)
+            # A stranger may have written the log, so it cannot name a variable such as PATH.
+            given |= set(filter(_KEY_NAME.fullmatch, named.variables))
+        return {*given, *_SDK_KEYS, *({"ANTHROPIC_AUTH_TOKEN"} & os.environ.keys())}
+
+    def _launch(self, key_variables: set[str]) -> Child:
+        arguments, environment = self._command.arguments, self._environment(key_variables)
         try:
-            child = Child(arguments, self._command.folder, self._environment())
+            child = Child(arguments, self._command.folder, environment)
         except OSError as error:
             raise BadInput(f"{arguments[0]} cannot be run: {error.strerror}. Check it.") from None
         threading.Thread(target=lambda: self._inbox.put(child.wait()), daemon=True).start()
         return child
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, key_variables: set[str]) -> dict[str, str]:
         token, seed = self._endpoint.token, self._started.seed
         url = f"http://127.0.0.1:{self._endpoint.port}"
-        names = {*_SDK_KEYS, "ANTHROPIC_AUTH_TOKEN"}
-        names |= self._gateway.router.key_variables() if self._gateway else set()
-        keys = {value for name in names if len(value := os.environ.get(name, "").strip()) >= 8}
-        environment = {
-            name: token if name in names or any(key in value for key in keys) else value
-            for name, value in os.environ.items()
-        }
+        environment = dict(os.environ)
+        for key in (os.environ.get(name, "").strip() for name in key_variables):
+            if not _PLACEHOLDER_KEY.fullmatch(key):  # another variable may hold a copy
+                environment = {name: v.replace(key, token) for name, v in environment.items()}
         python_path = [str(Path(__file__).with_name("hook")), environment.get("PYTHONPATH")]
         for name in ("NO_PROXY", "no_proxy"):
             given = environment.get(name) or environment.get(name.swapcase())
             environment[name] = ",".join(filter(None, [given, "127.0.0.1"]))
         return environment | {
-            **dict.fromkeys((*_SDK_KEYS, TOKEN_VARIABLE), token),
+            **dict.fromkeys((*key_variables, TOKEN_VARIABLE), token),
             **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
             **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), url),
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
@@ -224,6 +247,9 @@ class Session:
             self._diverge(f"ends with status {self._status} before that", step.seq)
         if self._held and self._idle_s() > MAX_HOLD_S:
             waits = f"has waited {MAX_HOLD_S:.0f} s for other replies without making that request"
+            strange = (h for h in self._unsent if not self._script.unclaimed.get(h.key))
+            if held := next((held for held in strange if held.step is None), None):
+                self._refuse_request(held.incoming)
             self._diverge(waits, step.seq)
         self._take()
 
@@ -286,7 +312,8 @@ class Session:
             self._by_call[request.id] = held
             gateway.start(held.call)
             if not held.call.is_dispatched:
-                self._begin_stream(held, getattr(held.call.response, "http"))  # noqa: B009
+                response: Any = held.call.response
+                self._begin_stream(held, response.http)
                 self._ready.append(held)
 
     def _next_ready(self) -> Held | None:
@@ -310,7 +337,7 @@ class Session:
                 )
         return None
 
-    # Both
+    # In both stages
 
     def _take(self) -> None:
         """Wait a moment for the next request, event, reply or exit, and take all that have come."""
@@ -356,10 +383,7 @@ class Session:
         elif not self._is_whole:
             self._unsent.append(held)
         elif len(logged) < sum(h.key == key and h.step is None for h in self._held.values()):
-            seq, difference = self._script.difference(
-                incoming.task, incoming.messages, incoming.params
-            )
-            self._diverge(f"makes a request that is not in the log. {difference}", seq)
+            self._refuse_request(incoming)
 
     def _request(
         self, key: str, sample: int, api: str, messages: Any, params: Any
@@ -367,7 +391,8 @@ class Session:
         kind = RelayedEmbedding if api == apis.EMBEDDINGS else RelayedRequest
         asked, models = params.get("model"), self._started.models
         named = (role for role, name in models.items() if asked in (role, name))
-        role = asked if asked in models else next(named, DEFAULT_ROLE)
+        usual = api if api == apis.EMBEDDINGS else DEFAULT_ROLE
+        role = asked if asked in models else next(named, usual)
         return kind(key, sample, messages, role, None, params, self._started.seed, api=api)
 
     def _log_call(self, request: RelayedRequest, response: Any, actor: str | None) -> None:
@@ -441,22 +466,21 @@ class Session:
 
     def _wait_for_the_end(self) -> None:
         while self._status is None or not self._inbox.empty():
+            if self._unsent and not self._gateway and any(h.step is None for h in self._unsent):
+                self._writer.halt(Mismatch(None, "asks for more than an unfinished log has"))
             self._take()
 
-    def _finish(self, before: dict[str, object]) -> Exception | None:
+    def _finish(self, before: dict[str, int | None]) -> Exception | None:
         status = self._status or 0
         if status < 0:
             stop = Stopped(f"The program was ended by {signal.Signals(-status).name}.")
             stop.exit_code = 128 - status
             raise stop
         self._log_waiting_events()
-        if self._gateway and not self._seen and not status:
-            raise BadInput(
-                "The program made no call through simledger, so nothing was recorded. If it sets "
-                "its own base URL or key, have it read OPENAI_BASE_URL and OPENAI_API_KEY (or "
-                "ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY), and give the real ones to simledger "
-                "with --base-url and --api-key-env."
-            )
+        if self._gateway and not self._seen:
+            if not status:
+                raise BadInput(f"Nothing was recorded. {_NO_CALL}")
+            warn("nothing recorded", advice=_NO_CALL)
         if status:
             self._writer.write(RunFailed(f"exit status {status}"))
             return ProgramFailed(status)
@@ -464,12 +488,23 @@ class Session:
         self._writer.write(RunFinished(dict(sorted(self._results.items()))))
         return None
 
-    def _log_outputs(self, before: dict[str, object]) -> None:
+    def _log_outputs(self, before: dict[str, int | None]) -> None:
         """A log never names a file to read, so only the outputs that the user names are read."""
         logged = [record.data for record in self._script.log.events(OutputWritten)]
-        written = {Path(path).name: _output(path, before[path]) for path in before}
+        written: dict[str, OutputWritten] = {}
+        for path, time_before in before.items():
+            if written_at(path) in (None, time_before):
+                failure = Diverged if self._is_whole else Stopped
+                raise failure(f"The program did not write {path}. Check --output.")
+            written[Path(path).name] = OutputWritten(Path(path).name, digest_of_file(path))
         for output in logged if self._is_whole else written.values():
+            if output.name not in written:
+                warn("not compared", advice=f"Add --output {output.name}, with its folder.")
             self._writer.write(written.get(output.name, output))
+
+    def _refuse_request(self, incoming: Incoming) -> None:
+        seq, difference = self._script.difference(incoming.task, incoming.messages, incoming.params)
+        self._diverge(f"makes a request that is not in the log. {difference}", seq)
 
     def _refuse_event(self, event: Emitted) -> None:
         due = (s for s in self._script.steps if s.key.startswith(f"{event.tag} "))
@@ -486,15 +521,3 @@ class Session:
     def _diverge(self, does: str, seq: int) -> None:
         line = next(self._script.log.lines([seq]))
         self._writer.halt(Mismatch(line, does.removesuffix("."), advice=_ADVICE))
-
-
-def _stamp(path: str) -> object:
-    with suppress(OSError):
-        return Path(path).stat().st_mtime_ns
-    return None
-
-
-def _output(path: str, stamp_before: object) -> OutputWritten:
-    if _stamp(path) in (None, stamp_before):
-        raise Stopped(f"The program did not write {path}. Check --output.")
-    return OutputWritten(Path(path).name, digest_of_file(Path(path)))

@@ -94,9 +94,16 @@ def reply_by_hand(api: str, text: str, *, is_streamed: bool) -> str:
 
 
 def vectors_in(body: Body) -> list[list[float]]:
-    vectors = [item["embedding"] for item in body["data"]]
-    packed = (b64decode(each) if isinstance(each, str) else each for each in vectors)
-    return [list(struct.unpack(f"<{len(v) // 4}f", v)) if type(v) is bytes else v for v in packed]  # type: ignore[misc]
+    """In the order of the texts, which a server gives by `index`."""
+    items = sorted(body["data"], key=lambda item: item.get("index") or 0)
+    return [_numbers(item["embedding"]) for item in items]
+
+
+def _numbers(vector: str | list[float]) -> list[float]:
+    if isinstance(vector, str):
+        packed = b64decode(vector)
+        return list(struct.unpack_from(f"<{len(packed) // 4}f", packed))
+    return vector
 
 
 def _as_message(item: Any) -> Body:
@@ -117,13 +124,10 @@ def _completion(body: Body, message: Body, finish: Any, usage: Body) -> Body:
 
 
 def _chat_from_stream(chunks: list[Body]) -> Body | None:
-    message, calls, finish, usage, logprobs = (
-        dict[str, Any](),
-        dict[Any, Body](),
-        None,
-        None,
-        list[Any](),
-    )
+    message: Body = {}
+    calls: dict[Any, Body] = {}
+    logprobs: list[Any] = []
+    finish = usage = None
     for chunk in chunks:
         usage = chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage") or usage
         for choice in (each for each in chunk.get("choices") or () if not each.get("index")):
@@ -218,7 +222,7 @@ def _message_as_completion(body: Body) -> Body:
         "content": "".join(block["text"] for block in blocks if block["type"] == "text"),
         "reasoning": "\n".join(b["thinking"] for b in blocks if b["type"] == "thinking"),
         "tool_calls": [
-            {"function": {"name": block["name"], "arguments": block["input"]}}
+            {"function": {"name": block["name"], "arguments": block["input"] or {}}}
             for block in blocks
             if block["type"] == "tool_use"
         ],

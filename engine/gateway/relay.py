@@ -70,8 +70,9 @@ class Relay(Client):
         if cap:
             additions[apis.APIS[request.api].caps[0]] = cap
         options = request.params.get("stream_options") or {}
-        lacks_usage = request.params.get("stream") and not options.get("include_usage")
-        if self.has_budget and request.api == apis.CHAT and lacks_usage:
+        is_chat_stream = request.api == apis.CHAT and request.params.get("stream")
+        lacks_usage = isinstance(options, dict) and not options.get("include_usage")
+        if self.has_budget and is_chat_stream and lacks_usage:
             additions["stream_options"] = options | {"include_usage": True}
         return additions
 

@@ -22,6 +22,7 @@ from typing import Any
 from urllib.parse import quote
 
 _NAME_VARIABLE = "SIMLEDGER_TASK"
+_CALLERS = 3  # functions on the stack that tell one place of drawing from another
 _WORD = re.compile(r"[A-Za-z_][A-Za-z_ ]{0,39}")  # unlike an id, a path or a time
 
 
@@ -120,6 +121,24 @@ def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
+def _count_draws_by_caller() -> None:
+    """A task may also do work that falls to whichever task needs it first, as in Concordia.
+
+    The generators that such work makes must not shift the seeds of the task's own, even when one
+    constructor makes them all.
+    """
+
+    @_replace(_random.Streams, "entropy")
+    def entropy(original: Any, streams: Any, frame: Any) -> Any:
+        names: list[str] = []
+        while frame and len(names) < _CALLERS:
+            if frame.f_globals.get("__name__") not in ("random", _random.__name__, __name__):
+                names.append(frame.f_code.co_name)
+            frame = frame.f_back
+        streams._counts[place := "/".join(names)] += 1
+        return _random.derive_seed(streams._seed(), f"(entropy)/{place}/{streams._counts[place]}")
+
+
 def _name_threads() -> None:
     @_replace(threading.Thread, "start")
     def start(original: Any, thread: Any) -> None:
@@ -186,7 +205,7 @@ def _name_processes() -> None:
     def name_subprocesses(module: Any) -> None:
         @_replace(module.Popen, "__init__")
         def popen(original: Any, *arguments: Any, **keywords: Any) -> None:
-            environment = keywords.get("env") or os.environ
+            environment = os.environ if keywords.get("env") is None else keywords["env"]
             if _NAME_VARIABLE in environment and len(arguments) < 11:
                 name = current().child("subprocess").name
                 keywords["env"] = {**environment, _NAME_VARIABLE: name}
@@ -271,6 +290,7 @@ elif __name__ == "_simledger_hook":
     _process: Task = Task(_name, lambda: _seed_of_process(_name))
     _process.enter()
     _random.wrap()
+    _count_draws_by_caller()
     _name_threads()
     _name_processes()
     _random.when_imported(
