@@ -43,6 +43,17 @@ class Child:
     def wait(self) -> int:
         return self._process.wait()
 
+    def status_once_settled(self) -> int | None:
+        """None if it lives on. A dying process closes its connections before it has a status."""
+        self.settle(time.monotonic())
+        with suppress(psutil.NoSuchProcess):
+            is_alive = psutil.Process(self._process.pid).status() != psutil.STATUS_ZOMBIE
+            if is_alive and self._process.returncode is None:
+                return None
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_GRACE_S)
+        return None
+
     def settle(self, since: float) -> None:
         """Wait until the program has done all that it can with the reply that it got at `since`.
 

@@ -27,6 +27,7 @@ from simledger.programs.script import RESERVED_TAGS
 
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "x-title", "http-referer")
 _BACKLOG = 4096
+_TURNS_TO_ANSWER = 16  # of the event loop, ample to accept, read and answer
 
 
 class Emitted(msgspec.Struct, frozen=True):
@@ -61,6 +62,10 @@ class Incoming:
     def is_abandoned(self) -> bool:
         """Whether the program has hung up."""
         return self._request.transport is None or self._request.transport.is_closing()
+
+    def hang_up(self) -> None:
+        if transport := self._request.transport:
+            self._loop.call_soon_threadsafe(transport.abort)
 
     def send(self, text: str) -> None:
         """The next part of a stream."""
@@ -105,6 +110,7 @@ class Endpoint:
     def __init__(self, deliver: Callable[[Incoming | Emitted | Results], None]) -> None:
         self.token = f"simledger-{secrets.token_hex(16)}"
         self._deliver = deliver
+        self._has_answered = False
         self._processes: Counter[str] = Counter()
         self._warned: set[tuple[str, ...]] = set()
         listener = socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
@@ -123,6 +129,20 @@ class Endpoint:
             await asyncio.sleep(0.01)
 
         self._thread.run(turn())
+
+    def has_woken_the_program(self) -> bool:
+        """Whether it has answered an event, a result or the like since this was last asked.
+
+        A program that waits for such an answer looks idle, so any that is due goes out first.
+        """
+
+        async def answer_what_is_due() -> bool:
+            for _ in range(_TURNS_TO_ANSWER):
+                await asyncio.sleep(0)
+            has_answered, self._has_answered = self._has_answered, False
+            return has_answered
+
+        return self._thread.run(answer_what_is_due())
 
     async def _listen(self, listener: socket.socket) -> None:
         server = web.Server(self._handle, access_log=None)
@@ -146,6 +166,7 @@ class Endpoint:
                 incoming = Incoming(request, path, content, _checked(parsed(content.decode())))
                 self._deliver(incoming)
                 return await incoming.respond()
+            self._has_answered = True
             return self._own(path, content, request)
         except (ValueError, TypeError, msgspec.DecodeError) as error:
             return _error(400, f"simledger cannot record this request: {error}.")

@@ -55,6 +55,7 @@ from simledger.replay.differences import line_diff
 MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
 PATIENCE_S = 1.0  # with the program idle, before it stops waiting for what only helps the order
 _IDLE_CPU_SHARE = 0.02
+_MAX_REPORTING_S = 2.0  # for which the events that follow one reply may hold up the next
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 _KEY_NAME = re.compile(r"\w*(KEY|TOKEN|SECRET)\w*", re.IGNORECASE)
 _PLACEHOLDER_KEY = re.compile(r".{0,7}|[A-Za-z-]{0,19}")  # such as "none" or "lm-studio"
@@ -94,6 +95,7 @@ class Session:
         self._by_call: dict[tuple[str, int], Held] = {}
         self._unsent: deque[Held] = deque()
         self._ready: deque[Held] = deque()
+        self._unanswered: list[Incoming] = []  # those that the program gave up on when recorded
         self._events: dict[int, Emitted] = {}  # by the id of each, in the order of arrival
         self._events_by_key: defaultdict[str, deque[int]] = defaultdict(deque)
         self._results: dict[str, Any] = {}
@@ -272,6 +274,7 @@ class Session:
     def _go_on(self, gateway: Gateway) -> None:
         while self._status is None or self._held or not self._inbox.empty():
             self._log_waiting_events()
+            self._stop_if_killed(self._status)
             self._send(gateway)
             if (held := self._next_ready()) is None:
                 self._take()
@@ -280,6 +283,8 @@ class Session:
             response: Any = gateway.finish(held.call)
             self._settle()
             is_abandoned = self._status is not None or held.incoming.is_abandoned
+            if is_abandoned:  # a killed program has not given up, and a resume must get this reply
+                self._stop_if_killed(self._child.status_once_settled())
             http = replace(response.http, task=held.incoming.task, seen=self._seen)
             response = replace(response, http=replace(http, abandoned=is_abandoned))
             self._log_call(held.call.request, response, held.incoming.actor)
@@ -343,6 +348,11 @@ class Session:
         """Wait a moment for the next request, event, reply or exit, and take all that have come."""
         if self._gateway:
             self._gateway.tick()
+        self._unanswered = [each for each in self._unanswered if not each.is_abandoned]
+        if self._unanswered and self._idle_s() > MAX_HOLD_S / 2:
+            warn("hanging up", cause="The program gave up on this call when it was recorded.")
+            self._unanswered.pop(0).hang_up()
+            self._active_at = time.monotonic()
         with suppress(Empty):
             self._accept(self._inbox.get(timeout=TICK_S))
             while True:
@@ -380,6 +390,7 @@ class Session:
             self._claim(held, step)
             if step.abandoned and (not self._script.steps or step.seq < self._script.steps[0].seq):
                 del self._held[id(held)], self._by_step[step]  # it is in the log already
+                self._unanswered.append(incoming)
         elif not self._is_whole:
             self._unsent.append(held)
         elif len(logged) < sum(h.key == key and h.step is None for h in self._held.values()):
@@ -442,11 +453,16 @@ class Session:
             incoming, since = self._last
             incoming.is_written.wait(PATIENCE_S)
             self._child.settle(since)
+            deadline = time.monotonic() + _MAX_REPORTING_S
+            while self._endpoint.has_woken_the_program() and time.monotonic() < deadline:
+                self._child.settle(time.monotonic())
             self._last = None
 
     def _let_go(self, held: Held, http: Exchange) -> None:
         del self._held[id(held)]
-        if not http.abandoned:
+        if http.abandoned:
+            self._unanswered.append(held.incoming)
+        else:
             self._settle()
             held.incoming.finish(http)
             self._active_at = time.monotonic()
@@ -470,12 +486,16 @@ class Session:
                 self._writer.halt(Mismatch(None, "asks for more than an unfinished log has"))
             self._take()
 
-    def _finish(self, before: dict[str, int | None]) -> Exception | None:
-        status = self._status or 0
-        if status < 0:
-            stop = Stopped(f"The program was ended by {signal.Signals(-status).name}.")
+    def _stop_if_killed(self, status: int | None) -> None:
+        if status and status < 0:
+            name = next((each.name for each in signal.Signals if each == -status), "a signal")
+            stop = Stopped(f"The program was ended by {name}.")
             stop.exit_code = 128 - status
             raise stop
+
+    def _finish(self, before: dict[str, int | None]) -> Exception | None:
+        status = self._status or 0
+        self._stop_if_killed(status)
         self._log_waiting_events()
         if self._gateway and not self._seen:
             if not status:

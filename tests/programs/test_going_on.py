@@ -231,3 +231,8 @@ def test_a_mended_program_keeps_the_replies_of_its_failed_run(program, counting,
     assert failure.value.exit_code == 7
     simledger.fork("town-1", command=program("print(ask('a'), ask('b'))"), base_url=counting.url)
     assert printed() == ["r1 r2"]
+
+
+def test_python_is_told_how_to_resume_in_python(chain, counting):
+    with pytest.raises(Stopped, match=r"resume\('town-1', command="):
+        simledger.exec(chain, base_url=counting.url, max_calls=1)

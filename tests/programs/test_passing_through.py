@@ -10,7 +10,8 @@ from fake_apis import any_api, chat, sse
 from fake_server import DROP, Response, Stream, completion, error
 
 import simledger
-from simledger import Stopped
+from simledger import Diverged, Stopped
+from simledger.programs import session
 
 HELLO = [{"role": "user", "content": "héllo"}]
 SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}}
@@ -210,7 +211,9 @@ def test_a_stream_that_breaks_off_is_never_logged_as_a_reply(program, serve, pri
     assert run.sql("SELECT reply FROM calls") == [{"reply": "fish and boats"}]
 
 
-def test_a_call_that_the_program_gave_up_on_is_paid_for_and_replays(program, serve, printed):
+def test_a_call_that_the_program_gave_up_on_is_paid_for_and_replays(
+    program, serve, printed, monkeypatch
+):
     has_given_up = threading.Event()
 
     def answer(request):
@@ -231,6 +234,9 @@ def test_a_call_that_the_program_gave_up_on_is_paid_for_and_replays(program, ser
     assert len(run.sql("FROM calls")) == 2
     simledger.replay(run, command=command)
     assert printed() == ["gave up", "here"]
+    monkeypatch.setattr(session, "MAX_HOLD_S", 0.6)
+    with pytest.raises(Diverged, match="ends with status 1"):  # rather than wait for ever
+        simledger.replay(run, command=program("ask('slow')"))
 
 
 def test_malformed_requests_get_an_error_and_the_run_goes_on(program, serve, printed):

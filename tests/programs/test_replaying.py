@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -165,3 +166,20 @@ def test_a_program_replays_without_the_hook(chain, counting, printed):
     command = [sys.executable, "-I", chain[1]]
     simledger.replay(simledger.exec(command, base_url=counting.url), command=command)
     assert printed() == ["r1", "r2", "r3", "r4"] * 2
+
+
+def test_the_next_reply_waits_while_the_program_reports_to_simledger(program, serve, printed):
+    command = program("""
+        import random, threading
+        def villager(name):
+            ask(name)
+            print("begins", flush=True)
+            for _ in range(10):
+                send("simledger/result", {name: random.random()}).read()
+            print("ends", flush=True)
+        for name in ("ada", "bo", "cy"):
+            threading.Thread(target=villager, args=[name]).start()
+    """)
+    together = threading.Barrier(3)
+    simledger.exec(command, base_url=serve(lambda request: str(together.wait(20))).url)
+    assert printed() == ["begins", "ends"] * 3

@@ -15,14 +15,18 @@ import re
 import socket
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
 _NAME_VARIABLE = "SIMLEDGER_TASK"
 _CALLERS = 3  # functions on the stack that tell one place of drawing from another
+_HEAD_START_CPU_S, _BUSY_HEAD_START_CPU_S, _HEAD_START_S = 0.05, 0.002, 1.0
+_MAX_THREADS = 128
 _WORD = re.compile(r"[A-Za-z_][A-Za-z_ ]{0,39}")  # unlike an id, a path or a time
 
 
@@ -139,12 +143,56 @@ def _count_draws_by_caller() -> None:
         return _random.derive_seed(streams._seed(), f"(entropy)/{place}/{streams._counts[place]}")
 
 
+class HeadStart:
+    """Lets a new thread run until it first waits, before the thread that started it goes on.
+
+    Threads then queue for a lock in the order of their starts, however busy the machine is. This
+    needs Linux's /proc, and elsewhere does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: set[str] = set()  # the threads that are giving one now
+        self._times_busy = 0
+
+    def give(self) -> None:
+        def others_cpu_s() -> float:
+            return time.process_time() - time.thread_time()
+
+        # A program that always computes must not be held up at every start.
+        patience_s = _HEAD_START_CPU_S if self._times_busy < 8 else _BUSY_HEAD_START_CPU_S
+        cpu_limit_s, deadline = others_cpu_s() + patience_s, time.monotonic() + _HEAD_START_S
+        self._waiting.add(own := str(threading.get_native_id()))
+        try:
+            # Twice, since one thread can wake another between the readings of the two.
+            while self._is_any_running() or self._is_any_running():
+                if others_cpu_s() > cpu_limit_s or time.monotonic() > deadline:
+                    self._times_busy += 1
+                    return
+                time.sleep(0.0005)
+            self._times_busy = 0
+        finally:
+            self._waiting.discard(own)
+
+    def _is_any_running(self) -> bool:
+        threads: list[str] = []
+        with suppress(OSError):
+            threads = os.listdir("/proc/self/task")  # noqa: PTH208 (pathlib is slow to import)
+        for thread in set(threads) - self._waiting if len(threads) <= _MAX_THREADS else ():
+            with suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", 0) as file:  # noqa: PTH123
+                if file.read(512).rpartition(b") ")[2][:1] in (b"R", b"D"):
+                    return True
+        return False
+
+
 def _name_threads() -> None:
+    head_start = HeadStart()
+
     @_replace(threading.Thread, "start")
     def start(original: Any, thread: Any) -> None:
         task = current().child(getattr(thread, "_target", None) or type(thread))
         thread.run = functools.partial(_as, actor.get(), task.run, thread.run)
         original(thread)
+        head_start.give()
 
 
 def _as(name: str | None, run: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
