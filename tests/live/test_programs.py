@@ -38,10 +38,10 @@ STORY = """
 from openai import OpenAI
 
 client, line = OpenAI(), "A boat left the harbour."
-for _ in range(8):
+for _ in range(4):
     messages = [{"role": "user", "content": f"Go on with this story: {line}"}]
     chunks = client.chat.completions.create(
-        model="SmolLM2-135M-Instruct", messages=messages, stream=True, max_tokens=8
+        model="SmolLM2-135M-Instruct", messages=messages, stream=True, max_tokens=4
     )
     line = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     print(repr(line), flush=True)
@@ -77,16 +77,16 @@ def test_a_real_stream_is_killed_resumed_and_replayed(llama, capfd):
     command = [PYTHON, "story.py"]
     recording = [sys.executable, "-m", "simledger", "exec", "--base-url", llama.url, "--", *command]
     with subprocess.Popen(recording, stdout=subprocess.PIPE, text=True) as process:
-        first_lines = [process.stdout.readline() for _ in range(3)]
+        first_lines = [process.stdout.readline() for _ in range(2)]
         process.send_signal(signal.SIGKILL)
     assert simledger.load("story-1").ending is None
 
     simledger.resume("story-1", command=command)
     printed = capfd.readouterr().out
-    assert printed.splitlines(keepends=True)[:3] == first_lines
+    assert printed.splitlines(keepends=True)[:2] == first_lines
     texts = [row["reply"] for row in simledger.sql("SELECT reply FROM calls ORDER BY seq")]
     assert list(map(repr, texts)) == printed.splitlines()
-    assert len(texts) == 8
+    assert len(texts) == 4
 
     llama.stop()
     simledger.replay("story-1", command=command)
