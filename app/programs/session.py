@@ -388,9 +388,10 @@ class Session:
         self._held[id(held)] = held
         if step := next((step for step in logged if step.task == incoming.task), None):
             self._claim(held, step)
+            if step.abandoned:
+                self._unanswered.append(incoming)
             if step.abandoned and (not self._script.steps or step.seq < self._script.steps[0].seq):
                 del self._held[id(held)], self._by_step[step]  # it is in the log already
-                self._unanswered.append(incoming)
         elif not self._is_whole:
             self._unsent.append(held)
         elif len(logged) < sum(h.key == key and h.step is None for h in self._held.values()):

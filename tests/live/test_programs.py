@@ -81,7 +81,7 @@ def test_a_real_stream_is_killed_resumed_and_replayed(llama, capfd):
         process.send_signal(signal.SIGKILL)
     assert simledger.load("story-1").ending is None
 
-    simledger.resume("story-1", command=command)
+    simledger.resume("story-1", command=command, base_url=llama.url)
     printed = capfd.readouterr().out
     assert printed.splitlines(keepends=True)[:2] == first_lines
     texts = [row["reply"] for row in simledger.sql("SELECT reply FROM calls ORDER BY seq")]

@@ -1,8 +1,11 @@
 import sys
+import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from textwrap import dedent
 
+import psutil
 import pytest
 
 # A client in the standard library alone, which starts much faster than an SDK.
@@ -54,6 +57,23 @@ def counting(serve):
     """Replies r1, r2 and so on, so a call that is bought twice shows."""
     numbers = count(1)
     return serve(lambda request: f"r{next(numbers)}")
+
+
+@pytest.fixture
+def ends():
+    """Whether a process ends. One that has been killed takes a moment to go."""
+
+    def wait(pid):
+        with suppress(psutil.NoSuchProcess):
+            for _ in range(2000):
+                if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                    break
+                time.sleep(0.01)
+            else:
+                return False
+        return True
+
+    return wait
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import sys
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 from fake_apis import any_api
 
@@ -43,7 +42,7 @@ def prompts_at(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
-def test_an_ended_recording_leaves_no_process_and_resumes(number, program, counting, printed):
+def test_an_ended_recording_leaves_no_process_and_resumes(number, program, counting, printed, ends):
     command = program("""
         import time
         print(ask("a"), ask("b"), os.getpid(), flush=True)
@@ -62,12 +61,12 @@ def test_an_ended_recording_leaves_no_process_and_resumes(number, program, count
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        child = psutil.Process(int(process.stdout.readline().split()[2]))
+        pid = int(process.stdout.readline().split()[2])
         process.send_signal(number)
         rest = process.communicate(timeout=60)[0]  # ends only once the program has gone
     assert rest == ("tidied up\n" if number == signal.SIGINT else "")
     assert process.returncode != 0
-    assert child.is_running() is False or child.status() == psutil.STATUS_ZOMBIE
+    assert ends(pid)
     Path("go").touch()
     simledger.resume("town-1", command=command, base_url=counting.url)
     assert [line[:5] for line in printed()] == ["r1 r2", "r3"]

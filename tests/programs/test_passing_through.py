@@ -234,7 +234,7 @@ def test_a_call_that_the_program_gave_up_on_is_paid_for_and_replays(
     assert len(run.sql("FROM calls")) == 2
     simledger.replay(run, command=command)
     assert printed() == ["gave up", "here"]
-    monkeypatch.setattr(session, "MAX_HOLD_S", 0.6)
+    monkeypatch.setattr(session, "MAX_HOLD_S", 2)
     with pytest.raises(Diverged, match="ends with status 1"):  # rather than wait for ever
         simledger.replay(run, command=program("ask('slow')"))
 

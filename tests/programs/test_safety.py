@@ -96,14 +96,13 @@ def test_the_status_and_stdout_are_the_programs(program, counting, cli):
     assert cli("replay b --", sys.executable, "town.py").out == ""
 
 
-def test_no_process_outlives_the_run(program, counting, printed):
+def test_no_process_outlives_the_run(program, counting, printed, ends):
     command = program("""
         import subprocess
-        print(subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
+        print(subprocess.Popen(["sleep", "300"], start_new_session=True).pid)
         ask("a")
     """)
     before = psutil.Process(os.getpid()).children()
     simledger.exec(command, base_url=counting.url)
-    pid = int(printed()[0])
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert ends(int(printed()[0]))
     assert psutil.Process(os.getpid()).children() == before
