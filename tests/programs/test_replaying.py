@@ -183,3 +183,30 @@ def test_the_next_reply_waits_while_the_program_reports_to_simledger(program, se
     together = threading.Barrier(3)
     simledger.exec(command, base_url=serve(lambda request: str(together.wait(20))).url)
     assert printed() == ["begins", "ends"] * 3
+
+
+def test_a_pool_task_keeps_its_own_draws_inside_copied_contexts(program, counting, printed):
+    """LangGraph wraps each task in two. The argument says which task draws first."""
+    command = program("""
+        import random, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from contextvars import copy_context
+        from functools import partial
+
+        first_has_drawn = threading.Event()
+        def draw(name):
+            if name != sys.argv[1]:
+                first_has_drawn.wait()
+            drawn = random.random()
+            first_has_drawn.set()
+            return drawn
+        with ThreadPoolExecutor(2) as pool:
+            tasks = [partial(copy_context().run, copy_context().run, draw, name) for name in "ab"]
+            print(*(each.result() for each in list(map(pool.submit, tasks))))
+        ask("done")
+    """)
+    for first in "ab":
+        simledger.exec([*command, first], base_url=counting.url, seed=1)
+    one, other = printed()
+    assert one == other
+    assert len(set(one.split())) == 2

@@ -10,6 +10,7 @@ import contextvars
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import re
 import socket
@@ -206,18 +207,23 @@ def _as(name: str | None, run: Callable[..., Any], /, *arguments: Any, **keyword
 def _for_a_pool(function: Any, arguments: Any) -> Any:
     """Any worker may take the task, so its name travels with it."""
     task = current().child(function, *arguments)
-    if isinstance(function, functools.partial) and isinstance(
-        getattr(function.func, "__self__", None), contextvars.Context
-    ):  # as asyncio.to_thread has it: that context would bring back the parent's name
-        context, (function, *first), keywords = function.func, function.args, function.keywords
-        return functools.partial(context, task.run, function, *first, **keywords)
+    if isinstance(function, functools.partial) and _is_context_run(function.func):
+        # Each context would bring back the parent's name, so the task goes inside them all.
+        # asyncio.to_thread has one such context, and LangGraph two.
+        parts = [function.func, *function.args]
+        depth = len(list(itertools.takewhile(_is_context_run, parts)))
+        return functools.partial(*parts[:depth], task.run, *parts[depth:], **function.keywords)
     return functools.partial(_as, actor.get(), task.run, function)
+
+
+def _is_context_run(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", None), contextvars.Context)
 
 
 def _name_pool_tasks(executor: Any) -> None:
     @_replace(executor, "submit")
     def submit(original: Any, pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(getattr(function, "__self__", None), contextvars.Context):
+        if _is_context_run(function):
             function, arguments = functools.partial(function, *arguments), ()
         return original(pool, _for_a_pool(function, arguments), *arguments, **keywords)
 
