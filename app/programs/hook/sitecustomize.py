@@ -210,7 +210,7 @@ def _for_a_pool(function: Any, arguments: Any) -> Any:
     if isinstance(function, functools.partial) and _is_context_run(function.func):
         # Each context would bring back the parent's name, so the task goes inside them all.
         # asyncio.to_thread has one such context, and LangGraph two.
-        parts = [function.func, *function.args]
+        parts: Any = [function.func, *function.args]
         depth = len(list(itertools.takewhile(_is_context_run, parts)))
         return functools.partial(*parts[:depth], task.run, *parts[depth:], **function.keywords)
     return functools.partial(_as, actor.get(), task.run, function)
