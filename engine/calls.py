@@ -39,6 +39,11 @@ from simledger.events.writer import LogWriter
 
 MAX_LOGGED_ARGUMENT_BYTES = 2000
 UNUSABLE_WINDOW = 20
+_CHANGED_PARTIAL = (
+    "An effect is a functools.partial, and a value that it binds changed during the call, so the "
+    "run could not be replayed. Keep an effect's state in an object and pass its method, with "
+    "rerun=True. Pass its inputs as arguments of run.effect."
+)
 
 
 class Effect(NamedTuple):
@@ -80,13 +85,16 @@ class UnusableWatch:
         if len(faults) <= UNUSABLE_WINDOW // 2 or self._writer.upcoming is not None:
             return
         kinds = " or ".join(sorted({outcome for _, outcome in faults}))
+        rejection = next((seq for seq, kind in faults if kind == "rejected"), None)
+        # Other outcomes are replies, which a resume or a fork would reuse.
+        mend = "Mend the server and start a new run" if rejection is None else "Mend the server"
         stop = MostlyUnusable(
             f"{len(faults)} of the last {len(self._latest[role])} chats of the role {role!r} with "
             f"{self._router.model(role).name} ended with no usable reply ({kinds}). The last: "
-            f"{text[:200]!r}\nMend the server, or fork with a higher output cap, another prompt or "
+            f"{text[:200]!r}\n{mend}, or fork with a higher output cap, another prompt or "
             "another model. If such replies are what you study, add --allow-unusable."
         )
-        stop.first_rejection = next((seq for seq, kind in faults if kind == "rejected"), None)
+        stop.first_rejection = rejection
         self._writer.halt(stop)
 
 
@@ -99,7 +107,7 @@ class Calls:
         scheduler: Scheduler,
         watch: UnusableWatch | None,
     ) -> None:
-        # A sample's earlier replies are its parent's, so every request that goes out is its own.
+        # A what-if's sample sends requests only after its last reseed, so they use that seed.
         self._seed = started.reseeds[-1][1] if started.reseeds else started.seed
         self._is_format_1 = started.format == 1
         self._format_1_until = 2**63 if self._is_format_1 else started.format_1_until
@@ -123,8 +131,10 @@ class Calls:
         self._writer.refuse_secrets(asked, "A call's parameter")
         key = digest_of(b"chat" + asked + schema_text + identity)
         request = Request(key.hex(), 0, messages, chat.role, schema, params, self._seed)
-        asking = (chat, request, prompt, schema_seq, actor, causes)
-        return self._share(*asking) if chat.share else self._until_usable(*asking, None)
+        if not chat.share:
+            return self._until_usable(chat, request, prompt, schema_seq, actor, causes, None)
+        ask = partial(self._until_usable, chat, request, prompt, schema_seq, actor, causes)
+        return self._share(chat, request.key, ask)
 
     async def _until_usable(
         self,
@@ -164,19 +174,21 @@ class Calls:
             if outcome == "invalid":
                 request = replace(request, after_invalid=True)
 
-    async def _share(self, chat: Chat, request: Request, *rest: Any) -> Reply[Any]:
-        """Sharers have one text, and each reads it in its own way."""
+    async def _share(
+        self, chat: Chat, key: str, until_usable: Callable[..., Awaitable[Reply[Any]]]
+    ) -> Reply[Any]:
+        """The first caller asks. All get the same text, and each parses it for itself."""
 
         async def ask() -> tuple[Chat, Reply[Any], Exception | None]:
             logged: list[Reply[Any]] = []
             try:
-                return chat, await self._until_usable(chat, request, *rest, logged), None  # type: ignore[call-arg]
+                return chat, await until_usable(logged), None
             except Exception as error:
                 if not logged or logged[-1].seq <= self._format_1_until:
                     raise
                 return chat, logged[-1], error
 
-        asker, reply, error = await self._once((request.key, chat.partial), ask)
+        asker, reply, error = await self._once((key, chat.partial), ask)
         if error and asker is chat:
             raise error
         outcome, value, is_usable = read_reply(reply, chat, reply.seq <= self._format_1_until)
@@ -210,10 +222,9 @@ class Calls:
         arguments = deepcopy(effect.arguments)  # it runs later, on another thread
         name = getattr(function, "__qualname__", f"{type(function).__name__}.__call__")
         logged = encode(plain(arguments))
-        self._writer.refuse_secrets(logged, f"An argument of {name}")
-        identity = b"" if version is None else encode(version)
-        if isinstance(function, partial) and self._writer.length > self._format_1_until:
-            identity += _identity_of_partial(function)
+        bound = _bound_by(function) if self._writer.length > self._format_1_until else b""
+        self._writer.refuse_secrets(logged + bound, f"An argument of {name}")
+        identity = (b"" if version is None else encode(version)) + bound
         key = digest_of(b"effect" + name.encode() + logged + identity).hex()
         shown = msgspec.json.decode(logged) if len(logged) <= MAX_LOGGED_ARGUMENT_BYTES else None
         returns = _return_type(function)
@@ -222,6 +233,8 @@ class Calls:
             sample = self._next_sample(key)
             request = EffectRequest(key, sample, name, function, arguments, effect.rerun)
             got: EffectResponse = await self._scheduler.ask(request)
+            if bound and bound != _bound_by(function):
+                self._writer.halt(Stopped(_CHANGED_PARTIAL))
             event = EffectRan(key, sample, name, shown, got.value, got.error, version)
             seq = self._writer.write(event, actor, causes)
             if got.error is not None:
@@ -296,8 +309,10 @@ def _never() -> Promise[Any]:
     return Promise()
 
 
-def _identity_of_partial(function: "partial[Any]") -> bytes:
+def _bound_by(function: Callable[..., Any]) -> bytes:
     """All partials have one name, so what they bind must tell them apart."""
+    if not isinstance(function, partial):
+        return b""
     bound = [getattr(function.func, "__qualname__", "")]
     for name, value in (*enumerate(function.args), *sorted(function.keywords.items())):
         with suppress(TypeError, ValueError):  # such as a client, which is no input

@@ -93,7 +93,7 @@ class Scheduler:
             if slip := isolation.foreign_await:
                 task.error = RuntimeError(FOREIGN_AWAIT).with_traceback(slip.__traceback__)
                 return task
-            # A halted run's branches wait for nothing.
+            # No response is due only when the run has halted and its branches are parked.
             if task.done or (promise := self._responses.next()) is None:
                 return task
             self._settle(promise)
@@ -121,6 +121,13 @@ class Scheduler:
             task.error = RuntimeError("A scenario cannot exit the process. Return, or raise.")
         except Exception as error:
             task.error = error
+        except BaseException as error:
+            from asyncio import CancelledError  # not at the top, as it slows every command's start
+
+            if not isinstance(error, CancelledError):
+                raise
+            task.error = RuntimeError(f"CancelledError: {error}")
+            task.error.__traceback__ = error.__traceback__
         else:
             awaited.waiting.append(task)
             return
