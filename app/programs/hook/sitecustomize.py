@@ -10,18 +10,24 @@ import contextvars
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import re
 import socket
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
 _NAME_VARIABLE = "SIMLEDGER_TASK"
+_CALLERS = 3  # functions on the stack that tell one place of drawing from another
+_HEAD_START_CPU_S, _BUSY_HEAD_START_CPU_S, _HEAD_START_S = 0.05, 0.002, 1.0
+_MAX_THREADS = 128
 _WORD = re.compile(r"[A-Za-z_][A-Za-z_ ]{0,39}")  # unlike an id, a path or a time
 
 
@@ -120,12 +126,74 @@ def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
+def _count_draws_by_caller() -> None:
+    """A task may also do work that falls to whichever task needs it first, as in Concordia.
+
+    The generators that such work makes must not shift the seeds of the task's own, even when one
+    constructor makes them all.
+    """
+
+    @_replace(_random.Streams, "entropy")
+    def entropy(original: Any, streams: Any, frame: Any) -> Any:
+        names: list[str] = []
+        while frame and len(names) < _CALLERS:
+            if frame.f_globals.get("__name__") not in ("random", _random.__name__, __name__):
+                names.append(frame.f_code.co_name)
+            frame = frame.f_back
+        streams._counts[place := "/".join(names)] += 1
+        return _random.derive_seed(streams._seed(), f"(entropy)/{place}/{streams._counts[place]}")
+
+
+class HeadStart:
+    """Lets a new thread run until it first waits, before the thread that started it goes on.
+
+    Threads then queue for a lock in the order of their starts, however busy the machine is. This
+    needs Linux's /proc, and elsewhere does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: set[str] = set()  # the threads that are giving one now
+        self._times_busy = 0
+
+    def give(self) -> None:
+        def others_cpu_s() -> float:
+            return time.process_time() - time.thread_time()
+
+        # A program that always computes must not be held up at every start.
+        patience_s = _HEAD_START_CPU_S if self._times_busy < 8 else _BUSY_HEAD_START_CPU_S
+        cpu_limit_s, deadline = others_cpu_s() + patience_s, time.monotonic() + _HEAD_START_S
+        self._waiting.add(own := str(threading.get_native_id()))
+        try:
+            # Twice, since one thread can wake another between the readings of the two.
+            while self._is_any_running() or self._is_any_running():
+                if others_cpu_s() > cpu_limit_s or time.monotonic() > deadline:
+                    self._times_busy += 1
+                    return
+                time.sleep(0.0005)
+            self._times_busy = 0
+        finally:
+            self._waiting.discard(own)
+
+    def _is_any_running(self) -> bool:
+        threads: list[str] = []
+        with suppress(OSError):
+            threads = os.listdir("/proc/self/task")  # noqa: PTH208 (pathlib is slow to import)
+        for thread in set(threads) - self._waiting if len(threads) <= _MAX_THREADS else ():
+            with suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb", 0) as file:  # noqa: PTH123
+                if file.read(512).rpartition(b") ")[2][:1] in (b"R", b"D"):
+                    return True
+        return False
+
+
 def _name_threads() -> None:
+    head_start = HeadStart()
+
     @_replace(threading.Thread, "start")
     def start(original: Any, thread: Any) -> None:
         task = current().child(getattr(thread, "_target", None) or type(thread))
         thread.run = functools.partial(_as, actor.get(), task.run, thread.run)
         original(thread)
+        head_start.give()
 
 
 def _as(name: str | None, run: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -139,18 +207,23 @@ def _as(name: str | None, run: Callable[..., Any], /, *arguments: Any, **keyword
 def _for_a_pool(function: Any, arguments: Any) -> Any:
     """Any worker may take the task, so its name travels with it."""
     task = current().child(function, *arguments)
-    if isinstance(function, functools.partial) and isinstance(
-        getattr(function.func, "__self__", None), contextvars.Context
-    ):  # as asyncio.to_thread has it: that context would bring back the parent's name
-        context, (function, *first), keywords = function.func, function.args, function.keywords
-        return functools.partial(context, task.run, function, *first, **keywords)
+    if isinstance(function, functools.partial) and _is_context_run(function.func):
+        # Each context would bring back the parent's name, so the task goes inside them all.
+        # asyncio.to_thread has one such context, and LangGraph two.
+        parts: Any = [function.func, *function.args]
+        depth = len(list(itertools.takewhile(_is_context_run, parts)))
+        return functools.partial(*parts[:depth], task.run, *parts[depth:], **function.keywords)
     return functools.partial(_as, actor.get(), task.run, function)
+
+
+def _is_context_run(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", None), contextvars.Context)
 
 
 def _name_pool_tasks(executor: Any) -> None:
     @_replace(executor, "submit")
     def submit(original: Any, pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(getattr(function, "__self__", None), contextvars.Context):
+        if _is_context_run(function):
             function, arguments = functools.partial(function, *arguments), ()
         return original(pool, _for_a_pool(function, arguments), *arguments, **keywords)
 
@@ -186,7 +259,7 @@ def _name_processes() -> None:
     def name_subprocesses(module: Any) -> None:
         @_replace(module.Popen, "__init__")
         def popen(original: Any, *arguments: Any, **keywords: Any) -> None:
-            environment = keywords.get("env") or os.environ
+            environment = os.environ if keywords.get("env") is None else keywords["env"]
             if _NAME_VARIABLE in environment and len(arguments) < 11:
                 name = current().child("subprocess").name
                 keywords["env"] = {**environment, _NAME_VARIABLE: name}
@@ -271,6 +344,7 @@ elif __name__ == "_simledger_hook":
     _process: Task = Task(_name, lambda: _seed_of_process(_name))
     _process.enter()
     _random.wrap()
+    _count_draws_by_caller()
     _name_threads()
     _name_processes()
     _random.when_imported(
