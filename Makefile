@@ -12,7 +12,7 @@ define from_conda_forge
 micromamba create --quiet --yes --prefix $(abspath $(MODELS))/$(1) -c conda-forge '$(2)'
 endef
 
-.PHONY: demo test test-crashes test-live lint bench
+.PHONY: demo test test-crashes test-live test-lowest lint bench
 
 demo: $(UV)
 	$(RUN) --no-dev simledger demo
@@ -28,6 +28,11 @@ test-live: $(UV) $(MODELS)/llama/bin/llama-server $(MODELS)/smollm2-135m.gguf ch
 		$(MODELS)/frameworks/requirements.txt $(MODELS)/node/node_modules/openai
 	$(RUN) --all-extras --group live pytest -m live tests/live
 
+test-lowest: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest
+	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct '.[accelerator,cloudcast,cluster]' --group dev
+	.venv-lowest/bin/pytest --numprocesses 2
+
 lint: $(UV)
 	$(RUN) --all-extras ruff check
 	$(RUN) --all-extras ruff format --check
@@ -39,6 +44,7 @@ bench: $(UV)
 	$(UV) pip install --quiet --python .venv-peers -r benchmarks/peers/requirements.txt
 	$(RUN) python benchmarks/against_peers.py .venv-peers/bin/python
 	$(RUN) python benchmarks/against_sdk.py
+	$(RUN) python benchmarks/programs.py
 	$(RUN) python benchmarks/scale.py
 	$(RUN) python benchmarks/study_scale.py
 	$(RUN) python benchmarks/viewer_scale.py

@@ -26,7 +26,7 @@ _WITH_A_VALUE = (
 _VALUE = r"https?://[^\s,]*[^\s,.]|rerun\b|keep\b|packed\b|arrival\b|\w{12}-\d+|\S+\.py\b"
 _FLAG = re.compile(
     rf"(?<![\w-])--({'|'.join([*_SWITCHES, *_WITH_A_VALUE.split()])})(?![\w-])"
-    rf"(?: (?:({_VALUE})|(\S+)=IN,OUT|([\w.-]+)=(\w+)|([A-Z]+|\d+)\b))?"
+    rf"(?: (?:({_VALUE}|(?<=--reuse )[\w@=+-]+)|(\S+)=IN,OUT|([\w.-]+)=(\w+)|([A-Z]+|\d+)\b))?"
 )
 _COMMAND = re.compile(r"`simledger (resume|fork|label|results)((?: [^`]*)?)`")
 
@@ -57,7 +57,8 @@ def _as_keyword(renamed: dict[str, str], found: re.Match[str]) -> str:
 
 
 def _as_call(found: re.Match[str]) -> str:
-    subject, *keywords = re.split(r" (?=[a-z_]+=[A-Z\"])", found[2])
+    arguments = found[2].replace(" -- COMMAND", " command=[...]")
+    subject, *keywords = re.split(r' (?=[a-z_]+=[A-Z"\[])', arguments)
     name = subject.strip().strip("'")
     function = "load_study" if found[1] == "results" else found[1]
     return f"`simledger.{function}({', '.join([*[repr(name)] * bool(name), *keywords])})`"

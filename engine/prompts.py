@@ -118,12 +118,22 @@ class Prompts:
         match part:
             case {"image_url": {"url": str(url), **options}} if url.startswith("data:"):
                 media, comma, base64 = url.partition(",")
-                digest = digest_of(base64.encode())
-                if digest not in self._images:
-                    self._images[digest] = self._writer.write(ImageStored(base64))
-                image = {"url": media + comma, "stored_at": self._images[digest], **options}
+                image = {"url": media + comma, "stored_at": self._store(base64), **options}
                 return part | {"image_url": image}
+            case _ if not self._deltas:  # format 1 kept the other APIs' images in the message
+                return part
+            case {"image_url": str(url)} if url.startswith("data:"):  # OpenAI's Responses
+                media, comma, base64 = url.partition(",")
+                return part | {"image_url": media + comma, "stored_at": self._store(base64)}
+            case {"type": "image", "source": {"data": str(base64), **source}}:  # Anthropic's
+                return part | {"source": source, "stored_at": self._store(base64)}
         return part
+
+    def _store(self, base64: str) -> int:
+        digest = digest_of(base64.encode())
+        if digest not in self._images:
+            self._images[digest] = self._writer.write(ImageStored(base64))
+        return self._images[digest]
 
 
 def _checked(message: Any) -> dict[str, Any]:

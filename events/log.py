@@ -191,6 +191,10 @@ class Log:
             case {"image_url": {"url": str(prefix), "stored_at": int(seq), **options}}:
                 url = f"{prefix}{self[seq].data.get('value')}"
                 return part | {"image_url": {"url": url, **options}}
+            case {"image_url": str(prefix), "stored_at": int(seq), **rest}:
+                return rest | {"image_url": f"{prefix}{self[seq].data.get('value')}"}
+            case {"source": dict(source), "stored_at": int(seq), **rest}:
+                return rest | {"source": source | {"data": self[seq].data.get("value")}}
         return part
 
 

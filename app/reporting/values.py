@@ -94,14 +94,16 @@ def told_apart(pair: tuple[Any, Any], length: int = 300) -> list[str]:
 def stored_image(base64: str) -> str | None:
     """An `image.stored` as an address. Its first bytes give its format."""
     kind = next((kind for start, kind in _IMAGE_STARTS.items() if base64.startswith(start)), "")
-    return image_in({"image_url": {"url": f"data:image/{kind};base64,{base64}"}})
+    return image_in({"image_url": f"data:image/{kind};base64,{base64}"})
 
 
 def image_in(part: Any) -> str | None:
     """A message part's picture, if the log holds it. Any other address stays text."""
     match part:
-        case {"image_url": {"url": str(url)}} if _INLINE_IMAGE.fullmatch(url):
-            return url
+        case {"image_url": {"url": str(url)}} | {"image_url": str(url)}:
+            return url if _INLINE_IMAGE.fullmatch(url) else None
+        case {"source": {"media_type": str(media), "data": str(base64)}}:
+            return image_in({"image_url": f"data:{media};base64,{base64}"})
     return None
 
 
