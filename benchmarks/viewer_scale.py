@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 from pydantic import BaseModel
 
@@ -19,6 +19,7 @@ import simledger
 FIRST_PAGE_S, LATER_PAGE_S = 2.0, 1.0
 BIDDERS = ("ada", "bo", "cy", "di")
 SAID_WHEN_PARTIAL = ("has not reached its end", " so far<", "Counting…")
+BROWSER = build_opener(ProxyHandler({}), HTTPCookieProcessor())
 EVENTS_A_ROUND = 3 * len(BIDDERS) + 1
 
 
@@ -40,7 +41,7 @@ async def auction(run: simledger.Run, config: Config):
 
 def timed(url):
     began = time.perf_counter()
-    with build_opener(ProxyHandler({})).open(url) as response:
+    with BROWSER.open(url) as response:
         html = response.read().decode()
     return time.perf_counter() - began, html
 
@@ -85,6 +86,8 @@ def main(wanted=1_000_000):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
             try:
                 url = re.search(r"http://\S+", viewer.stdout.readline())[0]
+                timed(url.replace("?", "style.css?"))  # trades the token for a cookie
+                url = url.partition("?")[0]
                 print(f"| (the viewer starts) | {time.perf_counter() - began:.2f} | |")
                 for name, seconds, target, html in measure(f"{url}runs/long", events, rounds):
                     note = " (in part)" * any(words in html for words in SAID_WHEN_PARTIAL)

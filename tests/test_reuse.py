@@ -332,3 +332,18 @@ def test_any_stops_edits_and_reuse_give_a_fresh_runs_results_or_a_refusal(branch
             started = run.started
             assert run.results == worked_out(branches, code, started.config["rounds"], started.seed)
             simledger.replay(run)
+
+
+def test_an_async_effect_may_record_a_run_of_its_own():
+    @simledger.scenario
+    async def inner(run):
+        return {"n": (await run.effect(abs, -3, rerun=False)).value}
+
+    async def nested() -> int:
+        return simledger.record(inner, store="inner").results["n"]
+
+    @simledger.scenario
+    async def outer(run):
+        return {"n": (await run.effect(nested, rerun=False)).value}
+
+    assert simledger.record(outer).results == {"n": 3}

@@ -17,7 +17,7 @@ from simledger.events.log import Log
 from simledger.replay.differences import line_diff
 
 _CAUSES = {
-    "a clock": r"\d{1,2}:\d\d(:\d\d)?|\d{4}-\d\d-\d\d|\b1\d{9}(\d{3}){0,3}(\.\d+)?\b",
+    "a clock": r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?|\d{4}-\d\d-\d\d|\b1\d{9}(\d{3}){0,3}(\.\d+)?\b",
     "a memory address": r"\b0x[0-9a-f]{8,}",
     "a measured or random number": r"\d\.\d{6,}",
     "a random id": r"\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b|[0-9a-f]{12,}",

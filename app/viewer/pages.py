@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from simledger.reporting.html import environment, linking
 from simledger.viewer.run_cache import RunCache, Snapshot
 
-NAMES_TIMEOUT_S = 0.5
+NAMES_TIMEOUT_S = 0.15
 TEMPLATES = Path(__file__).with_name("templates")
 
 

@@ -4,6 +4,7 @@ It has a thread with its own event loop, so a run works the same inside Jupyter'
 """
 
 import asyncio
+import os
 import random
 import threading
 import time
@@ -107,9 +108,12 @@ class Dispatcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: set[asyncio.Task[Any]] = set()  # those that are not being paid for now
         self._failure: BaseException | None = None
-        self._is_sync_due = False
-        self._thread = EventLoopThread()
-        self._loop = self._thread.loop
+        self._next_sync: asyncio.TimerHandle | None = None
+        # HTTP gets a loop that no user's function can block. With no server to ask, sharing the
+        # functions' loop saves a change of thread, which is half the cost of a quick call.
+        is_nested = threading.current_thread().name == functions.LOOP_THREAD  # and so blocks it
+        self._thread = EventLoopThread() if router.served or is_nested else None
+        self._loop = self._thread.loop if self._thread else functions.lasting_loop(os.getpid())
 
     def submit(self, call: Call) -> None:
         self._submitted.append(call)
@@ -133,10 +137,14 @@ class Dispatcher:
 
     def close(self, *, hurry: bool) -> None:
         """Let the calls in flight arrive, since they are paid for."""
+        timeout_s = HURRIED_CLOSE_S if hurry else None
+        draining = asyncio.run_coroutine_threadsafe(self._drain(timeout_s), self._loop)
         try:
-            self._thread.run(self._drain(HURRIED_CLOSE_S if hurry else None))
+            if wait([draining], timeout_s and timeout_s + 1).done:  # a function may block the loop
+                draining.result()
         finally:
-            self._thread.close()
+            if self._thread:
+                self._thread.close()
 
     def _start_submitted(self) -> None:
         self._is_woken = False
@@ -389,12 +397,12 @@ class Dispatcher:
             self._journal.add(entry)
         except OSError as failure:
             self._stop(failure)
-        if not self._is_sync_due:
-            self._is_sync_due = True
-            self._loop.call_later(SYNC_WITHIN_S, self._loop.run_in_executor, None, self._sync)
+        if self._next_sync is None:
+            in_background = (self._loop.run_in_executor, None, self._sync)
+            self._next_sync = self._loop.call_later(SYNC_WITHIN_S, *in_background)
 
     def _sync(self) -> None:
-        self._is_sync_due = False
+        self._next_sync = None
         with suppress(OSError, ValueError):  # the next write reports a bad disk
             self._journal.sync()
 
@@ -411,6 +419,8 @@ class Dispatcher:
             for task in late:
                 task.cancel()
             await asyncio.gather(*late, return_exceptions=True)
+        if sync := self._next_sync:  # closing the journal syncs it
+            sync.cancel()
         for transport in self._transports.values():
             await transport.close()
 

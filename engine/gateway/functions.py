@@ -36,6 +36,8 @@ from simledger.events.errors import Stopped
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+LOOP_THREAD = "simledger functions"
+
 
 def with_params(request: Request, model: Model) -> Request:
     """The request with its own copy of the parameters. The call's outrank the model's."""
@@ -82,12 +84,13 @@ async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Base
         result, error = await asyncio.wrap_future(_on_a_thread(function, arguments))
     if not isawaitable(result):
         return result, error
-    running = asyncio.run_coroutine_threadsafe(_awaited(result), _lasting_loop(os.getpid()))
-    return await asyncio.wrap_future(running)
+    if (loop := lasting_loop(os.getpid())) is asyncio.get_running_loop():
+        return await _awaited(result)
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_awaited(result), loop))
 
 
 @cache
-def _lasting_loop(process: int) -> "AbstractEventLoop":
+def lasting_loop(process: int) -> "AbstractEventLoop":
     """One for each process, since a client that a function keeps works only on its first loop."""
     import asyncio
 
@@ -97,7 +100,7 @@ def _lasting_loop(process: int) -> "AbstractEventLoop":
                 loop.run_forever()
 
     loop = asyncio.new_event_loop()
-    threading.Thread(target=keep_running, daemon=True).start()
+    threading.Thread(target=keep_running, name=LOOP_THREAD, daemon=True).start()
     return loop
 
 

@@ -1,7 +1,8 @@
-"""Logs of format 1, which every later version must open whole. Never record these again."""
+"""Logs of each released format, which every later version must open whole. Never record these again."""
 
 import random
 import shutil
+import sys
 import tarfile
 from collections import Counter
 from pathlib import Path
@@ -16,22 +17,31 @@ from simledger.registry import find, projections_of
 
 FOLDER = Path(__file__).parent / "format1"
 HEADS = {
-    "economy": "e63c6393f29e105145194561cc6ec73f88c9a3f15b6040c02c2eb08acb4a927c",
-    "latent": "bcbca6ae3ab8511a3eb00b6109783b29f3152cf885488e9f76e4255a0bab8bb6",
-    "signalling": "ca2c49a2ce0f4666641f25f94dca8cdac745cb6d2b2acc9214c00e95485c69e1",
-    "skills": "9f80f27fe0db6da80cc5e9a348b2dfa46a813860542b51dc7a8ab8fe1758fa9d",
+    "format1/economy": "e63c6393f29e105145194561cc6ec73f88c9a3f15b6040c02c2eb08acb4a927c",
+    "format1/latent": "bcbca6ae3ab8511a3eb00b6109783b29f3152cf885488e9f76e4255a0bab8bb6",
+    "format1/signalling": "ca2c49a2ce0f4666641f25f94dca8cdac745cb6d2b2acc9214c00e95485c69e1",
+    "format1/skills": "9f80f27fe0db6da80cc5e9a348b2dfa46a813860542b51dc7a8ab8fe1758fa9d",
+    "format2/economy": "447fd3c5ee6408123ebcafc8f63693bc86ae7d596e859ae75f3f630f8d57afcc",
+    "format2/latent": "84db64c0bb0b24a8bc5307391c2cba44ba93f2b11eb22d5a9a633d1ec2a0f4be",
+    "format2/signalling": "05614924a356ef9dd98263d22590ea1c98527e69e6be3b854bb42bf7717680d9",
+    "format2/skills": "10f0c971cb4e52406803906cbfa26a826ac941ca52d0b53a305c02f8b15b0537",
 }
 
 
 @pytest.fixture(params=HEADS)
 def run(request):
     log = Path(f"{request.param}.jsonl")
-    log.write_bytes(zstandard.decompress((FOLDER / f"{log}.zst").read_bytes()))
+    log.parent.mkdir()
+    log.write_bytes(zstandard.decompress((FOLDER.parent / f"{log}.zst").read_bytes()))
     return simledger.load(log)
 
 
+def head_of(run):
+    return HEADS[f"format{run.started.format}/{run.name}"]
+
+
 def test_it_verifies_with_nothing_skipped(run):
-    report = simledger.verify(run, head=HEADS[run.name])
+    report = simledger.verify(run, head=head_of(run))
     assert {check.status for check in report.checks} == {"ok"}
 
 
@@ -64,10 +74,21 @@ def test_every_kind_of_event_is_explained(run):
 
 def test_it_replays_unless_its_scenario_has_a_new_version(run):
     if find(run.name).version == run.started.version:
-        assert simledger.replay(run).head == HEADS[run.name]
+        assert simledger.replay(run).head == head_of(run)
     else:
-        with pytest.raises(simledger.Diverged, match="version"):
+        with pytest.raises(simledger.Diverged, match=r"version"):
             simledger.replay(run)
+
+
+def test_a_recorded_program_verifies_reads_and_replays():
+    folder = FOLDER.with_name("format2")
+    run = simledger.load(folder / "program.jsonl.zst")
+    head = "c960d83ab09d12e9b9caf57256a09a3bfbad31471710b3878ae7b892be8f6d57"
+    assert simledger.verify(run, head=head)
+    first, second = run.sql("SELECT seq, prompt, reply FROM calls ORDER BY seq")
+    assert "Good morning." in first["prompt"] and second["reply"]
+    assert "asked small" in simledger.why(run, second["seq"]).verdict
+    assert simledger.replay(run, command=[sys.executable, str(folder / "town.py")]).head == head
 
 
 @pytest.fixture
