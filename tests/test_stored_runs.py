@@ -1,4 +1,4 @@
-"""Logs of each released format, which every later version must open whole. Never record these again."""
+"""Logs of each format, which every later version must open whole. Never record these again."""
 
 import random
 import shutil

@@ -398,8 +398,8 @@ class Dispatcher:
         except OSError as failure:
             self._stop(failure)
         if self._next_sync is None:
-            in_background = (self._loop.run_in_executor, None, self._sync)
-            self._next_sync = self._loop.call_later(SYNC_WITHIN_S, *in_background)
+            loop = self._loop
+            self._next_sync = loop.call_later(SYNC_WITHIN_S, loop.run_in_executor, None, self._sync)
 
     def _sync(self) -> None:
         self._next_sync = None
