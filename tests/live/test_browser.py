@@ -167,7 +167,8 @@ from simledger import UnusableReply, scenario
 @scenario
 async def chatter(run):
     for round in range(3):
-        asks = [run.chat(f"Round {round}, {a}: count on.", actor=a, max_tokens=60, partial=True) for a in "xyz"]
+        ask = {"max_tokens": 60, "partial": True}
+        asks = [run.chat(f"Round {round}, {a}: count on.", actor=a, **ask) for a in "xyz"]
         with suppress(UnusableReply):
             await run.gather(*asks)
     return {"rounds": 3}
