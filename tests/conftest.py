@@ -74,8 +74,8 @@ def serve():
     """Start a `FakeServer` that stops with the test."""
     servers = []
 
-    def start(answer):
-        servers.append(FakeServer(answer))
+    def start(answer, tls=None):
+        servers.append(FakeServer(answer, tls))
         return servers[-1]
 
     yield start

@@ -42,12 +42,14 @@ class FakeServer(ThreadingHTTPServer):
 
     request_queue_size = 2048
 
-    def __init__(self, answer):
+    def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.answer = answer
         self.requests = []
         self.seen_headers = []
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, request, client_address):

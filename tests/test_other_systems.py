@@ -23,6 +23,13 @@ def test_output_is_utf8_whatever_the_code_page():
     assert "decoder" in piped_in_cp1252("scenarios", "latent")
 
 
+def test_csv_has_no_blank_lines_where_stdout_translates_line_ends():
+    windows = "import sys; sys.stdout.reconfigure(newline='\\r\\n'); import simledger.cli as c"
+    command = [sys.executable, "-c", f"{windows}; c.main()", "sql", "SELECT 1 AS n"]
+    done = subprocess.run([*command, "--format", "csv"], capture_output=True, check=True)
+    assert done.stdout == b"n\r\n1\r\n"
+
+
 def test_no_file_is_read_or_written_in_the_systems_own_encoding(auction_file):
     strict = [sys.executable, "-X", "warn_default_encoding", "-W", "always::EncodingWarning"]
     work = (

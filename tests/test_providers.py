@@ -1,7 +1,9 @@
 """Servers as they really behave. Every one here is a fake on loopback."""
 
 import json
+import os
 import random
+import ssl
 import struct
 import time
 import traceback
@@ -10,6 +12,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
+import trustme
 from fake_server import DROP, Response, completion, error
 from pydantic import BaseModel
 
@@ -319,6 +322,31 @@ def test_the_openai_key_goes_only_to_the_default_endpoint(serve, monkeypatch):
     assert default["authorization"] == f"Bearer {KEY}"
     assert other["authorization"] == "Bearer other-key-0123"
     assert KEY not in str([keyless, other])
+
+
+def test_the_environments_proxy_is_used_unless_no_proxy_names_the_host(serve, monkeypatch):
+    server, proxy = serve(in_turn("direct")), serve(in_turn("by proxy"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HTTP_PROXY", f"http://me:word@127.0.0.1:{proxy.server_port}")
+    assert record(server, asking()).results["text"] == "by proxy"
+    assert proxy.seen_headers[0]["path"] == f"{server.url}/chat/completions"
+    assert proxy.seen_headers[0]["proxy-authorization"] == "Basic bWU6d29yZA=="
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert record(server, asking()).results["text"] == "direct"
+
+
+def test_a_server_is_asked_only_if_its_certificate_is_trusted(serve, monkeypatch):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    server = serve(in_turn("4"), tls)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with pytest.raises(simledger.Stopped, match=r"certificate.*SSL_CERT_FILE"):
+        record(server, asking())
+    assert server.requests == []
+    authority.cert_pem.write_to_path("authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", "authority.pem")
+    assert record(server, asking()).results["text"] == "4"
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,9 @@ def start() -> None:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A pipe on Windows is cp1252, which cannot hold most of what a model may write.
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        # On Windows a pipe is cp1252, which cannot hold most of what a model may write, and
+        # translating line ends would put a blank line after each row of CSV.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
     try:
         app(prog_name="simledger")
     except SimledgerError as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from simledger.engine.statistics import student_critical
 CONFIDENCE = 0.95
 RESAMPLES = 9999
 MAX_EXACT_PAIRS = 13  # 2**13 sign patterns are fewer than RESAMPLES
+_BATCH = 1000  # draws at once, which bounds the memory
 _ROUNDING_ULPS = 64
 
 
@@ -45,22 +47,20 @@ def sign_flip_p(differences: Sequence[float]) -> float | None:
     if not any(differences):
         return 1.0
     import numpy
-    from scipy import stats
 
     scaled = numpy.array(differences) / max(map(abs, differences))
+    observed = abs(scaled.sum()).round(9)  # or rounding errors would break ties
+
+    def count_as_far(signs: Any) -> int:
+        return int((numpy.abs((scaled * signs).sum(axis=1)).round(9) >= observed).sum())
+
+    if len(scaled) <= MAX_EXACT_PAIRS:
+        patterns = list(product((-1, 1), repeat=len(scaled)))
+        return count_as_far(patterns) / len(patterns)
     generator = numpy.random.default_rng(0)
-
-    def distance(sample: Any, axis: int) -> Any:
-        return numpy.abs(sample.sum(axis=axis)).round(9)  # or rounding errors would break ties
-
-    def flipped(size: tuple[int, ...]) -> Any:
-        return scaled * generator.choice((-1, 1), size=size)
-
-    options: Any = {"n_resamples": RESAMPLES, "alternative": "greater", "batch": 1000}
-    if len(differences) <= MAX_EXACT_PAIRS:
-        exact = stats.permutation_test((scaled,), distance, permutation_type="samples", **options)
-        return float(exact.pvalue)
-    return float(stats.monte_carlo_test(scaled, flipped, distance, **options).pvalue)
+    sizes = (min(_BATCH, RESAMPLES - done) for done in range(0, RESAMPLES, _BATCH))
+    drawn = sum(count_as_far(generator.choice((-1, 1), (size, len(scaled)))) for size in sizes)
+    return (drawn + 1) / (RESAMPLES + 1)  # the observed signs count as one more draw
 
 
 def holm(p_values: dict[str, float]) -> dict[str, float]:

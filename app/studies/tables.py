@@ -52,7 +52,7 @@ def study_tables(runs: Sequence[Recording]) -> dict[str, Table]:
         "study_measures": Table(
             _MEASURES, lambda: ((*key, *pair) for key, c in cells() for pair in c.measures.items())
         ),
-        # Apart, so that a query of the means need not wait for scipy and the tests.
+        # Apart, so that a query of the means need not wait for the tests.
         "study_results": results_table(
             lambda: (row for each in studies() for row in each.summaries()), _SUMMARY
         ),

@@ -1,5 +1,6 @@
 """The embedders that run on this machine."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from simledger.events.errors import BadInput, Stopped
@@ -33,13 +35,9 @@ def lexical(text: str) -> Sequence[float]:
 def minilm(text: str) -> Sequence[float]:
     """The mean of the token vectors. One text a pass, so that no batch can change a result."""
     import numpy
-    import tokenizers
 
     tokenizer, network = _load_minilm()
-    limit = tokenizers.Truncation(_MINILM_MAX_TOKENS)
-    # Padding to the longest adds nothing to one text. The file's own would pad it to 128.
-    [encoded] = tokenizer.encode_batch([text], padding=tokenizers.Padding(), truncation=limit)
-    ids = numpy.array([encoded.ids], dtype=numpy.int64)
+    ids = numpy.array([tokenizer.encode(text).ids], dtype=numpy.int64)
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     return portable.normalised(network.run(None, inputs)[0][0].mean(axis=0).tolist())
 
@@ -48,7 +46,7 @@ def check_minilm() -> None:
     if find_spec("onnxruntime") is None:
         raise BadInput(
             f"{MINILM} needs onnxruntime, which is not installed for this Python. "
-            "Install it, use Python 3.11 to 3.14, or name another embedder with --embedder."
+            "Install it, use Python 3.11 to 3.13, or name another embedder with --embedder."
         )
 
 
@@ -69,7 +67,11 @@ def _load_minilm() -> tuple[Any, Any]:
             f"{_MINILM_REPOSITORY} (90 MB) could not be fetched from Hugging Face "
             f"({type(error).__name__}). Check the network, or start anew with --embedder lexical."
         ) from None
-    tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
+    settings = json.loads(Path(vocabulary).read_bytes())  # it pads and cuts every text to 128
+    settings["truncation"]["max_length"], settings["padding"] = _MINILM_MAX_TOKENS, None
+    tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0. transformers needs an earlier one.
+        tokenizer = tokenizer.compile()
     return tokenizer, onnxruntime.InferenceSession(weights)
 
 

@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import urlencode
 
 import aiohttp
-import httpx2
 import msgspec
 import openai
 
@@ -47,7 +46,7 @@ class Transport:
         if credentials := endpoint.basic_credentials:
             headers["Authorization"] = f"Basic {credentials}"
         self.headers, self.key = headers, key
-        transport: Any = http._transport_for_url(httpx2.URL(self._url))
+        transport: Any = http._transport_for_url(sdk.base_url)
         self._session: aiohttp.ClientSession = transport.get_client()
         self._settings: dict[str, Any] = {
             "timeout": aiohttp.ClientTimeout(sock_connect=min(timeout_s, _CONNECT_S))
@@ -77,6 +76,11 @@ class Transport:
         except (aiohttp.ClientError, TimeoutError) as error:
             kind = type(error)
         # Raised out here, with no context, since aiohttp's error can hold the URL's secrets.
+        if issubclass(kind, aiohttp.ClientConnectorCertificateError):
+            raise Stopped(
+                f"The certificate of {self.address} is not trusted, so nothing was sent. If your "
+                "organisation signs its own, name its authority's file in SSL_CERT_FILE."
+            )
         if issubclass(kind, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             failure = PassingFailure(
                 f"{self.address} cannot be reached ({kind.__name__}). Is the server running?"
