@@ -12,8 +12,8 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.gateway.embedders import LEXICAL
-from simledger.engine.gateway.models import Embedder, GivenModel, Models, by_role
-from simledger.engine.gateway.options import MAX_CONCURRENCY, Options
+from simledger.engine.gateway.models import MAX_CONCURRENCY, Embedder, GivenModel, Models, by_role
+from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.requests import EMBEDDER
 from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import PROGRAM, Order
@@ -45,7 +45,7 @@ from simledger.replay.recording import Recording
 from simledger.replay.store import RunName, Store, StorePath, check_output, is_name
 from simledger.replay.why import explain, seq_of
 from simledger.sources import refuse_while_loading
-from simledger.studies import Study, find_study
+from simledger.studies import Study, open_run_or_study
 from simledger.studies.estimating import estimate_plan
 from simledger.studies.measures import Measures
 from simledger.studies.packing import write_study_pack
@@ -321,9 +321,8 @@ def pack(
 
     `source` adds a study's scenario file: True for the one that it ran, or else a path.
     """
-    study = find_study(run, store)
-    subject = study or load(run, store=store)  # type: ignore[arg-type]
-    path = Path(out or subject.name + (STUDY_SUFFIX if study else SUFFIX))
+    subject = open_run_or_study(run, store)
+    path = Path(out or subject.name + (STUDY_SUFFIX if isinstance(subject, Study) else SUFFIX))
     if path.exists():
         raise BadInput(f"{path} exists, and may be another run. Choose another file with --out.")
     check_output(path)
@@ -352,10 +351,10 @@ def runs_in(subjects: Iterable[RunName | Study], store: StorePath) -> list[Recor
     """Each run once. A study stands for its cells."""
     found: dict[Path, Recording] = {}
     for subject in [subjects] if isinstance(subjects, str | Study | Recording) else subjects:
-        if study := find_study(subject, store):
-            runs = list(filter(None, (study.run(cell.run) for cell in study.manifest.cells)))
+        if isinstance(opened := open_run_or_study(subject, store), Study):
+            runs = list(filter(None, (opened.run(cell.run) for cell in opened.manifest.cells)))
         else:
-            runs = [Store(store).open(subject)]  # type: ignore[arg-type]
+            runs = [opened]
         found |= {run.path: run for run in runs}
     return list(found.values())
 

@@ -12,8 +12,9 @@ from simledger.events.event import Event
 from simledger.projections.projection import Projection
 from simledger.replay.checks import Invariant
 from simledger.replay.explanation import Explainer
+from simledger.replay.metadata import Source
 from simledger.replay.recording import Recording
-from simledger.sources import Source, source_of
+from simledger.sources import source_of
 
 if TYPE_CHECKING:
     from altair import TopLevelMixin

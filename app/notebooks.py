@@ -98,11 +98,9 @@ def _verification(report: Verification) -> str:
 
 
 def _audit(audit: StudyAudit) -> str:
-    found = [(audit.study, check) for check in audit.checks]
-    found += [(cell.run, check) for cell in audit.cells for check in cell.checks]
     rows = [
         {"run": run, "check": check.name, "status": check.status, "detail": check.detail}
-        for run, check in found
+        for run, check in audit.all_checks()
         if check.status != "ok"
     ]
     verdict = f"all {len(audit.cells):,} cells pass" if audit else "FAILS"

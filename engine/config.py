@@ -101,10 +101,10 @@ def settle(
     for layer in layers:
         settings = _laid_over(model, settings, layer)
     _refuse_unknown(model, settings, "")
-    typed = "\n".join(map(str, _leaves(layers)))
+    typed = "\n".join(map(str, leaves_of(layers)))
 
     def may_read(path: str) -> bool:
-        return not inherited or path in _leaves(layers) or json.dumps(path) in typed
+        return not inherited or path in leaves_of(layers) or json.dumps(path) in typed
 
     logged, read = to_log(_validate(model, settings, files, may_read))
     if to_log(from_log(model, logged, read))[0] != logged:
@@ -195,10 +195,10 @@ def to_log(config: "BaseModel") -> tuple[dict[str, Any], tuple[InputRead, ...]]:
     return logged, tuple(InputRead(file.sha256, file.text) for file in files.values())
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def leaves_of(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
+            yield from leaves_of(item)
     else:
         yield value
 

@@ -147,12 +147,16 @@ class Log:
 
     def conversation(self, call: int) -> list[dict[str, Any]]:
         """The messages of the `llm.called` at this seq, as they were sent."""
-        messages, later, seq = [], call, self.get(call, LlmCalled).data.prompt
-        while seq is not None and seq < later:
-            record = self.get(seq, MessageAdded)
-            messages.append(self.message(record))
-            later, seq = seq, record.causes[0] if record.causes else None
-        return messages[::-1]
+        records = self.messages_back_from(self.get(call, LlmCalled).data.prompt)
+        return [self.message(record) for record in records][::-1]
+
+    def messages_back_from(
+        self, seq: int | None, known: Mapping[int, Record[MessageAdded]] = {}
+    ) -> Iterator[Record[MessageAdded]]:
+        """The message at `seq`, and then each one before it in its conversation."""
+        while seq is not None:
+            yield (record := known.get(seq) or self.get(seq, MessageAdded))
+            seq = record.causes[0] if record.causes else None
 
     def message(
         self, record: Record[MessageAdded], known: Mapping[int, Record[MessageAdded]] = {}

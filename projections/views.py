@@ -153,11 +153,9 @@ class PromptTexts:
         self._lock = threading.Lock()
 
     def text(self, run: str, last_message: int) -> str:
-        records, turns, seq = self._records_of(run), list[tuple[str, str]](), last_message
-        while record := records.get(seq):
-            message = self._logs[run].message(record, records)
-            turns.append((message["role"], text_of(message)))
-            seq = min(record.causes, default=0)
+        log, records = self._logs[run], self._records_of(run)
+        messages = (log.message(r, records) for r in log.messages_back_from(last_message, records))
+        turns = [(message["role"], text_of(message)) for message in messages]
         if len(turns) == 1:
             return turns[0][1]
         return "\n\n".join(f"{role}: {text}" for role, text in reversed(turns))

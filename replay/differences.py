@@ -26,6 +26,10 @@ def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
 def changed_leaves(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:
     old, new = dict(flattened(before)), dict(flattened(after))
     pairs = {path: (old.get(path), new.get(path)) for path in old | new}
@@ -45,12 +49,12 @@ def line_diff(before: bytes, after: bytes) -> str:
     alike = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], characters))
     skip = max(0, alike - _MAX_LINE_LENGTH // 2)  # keep the first difference in sight
 
-    def shortened(line: str) -> str:
+    def clipped(line: str) -> str:
         if skip and line[0] in "-+":
             line = f"{line[0]}…{line[1 + skip :]}"
-        return line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}…"
+        return shortened(line, _MAX_LINE_LENGTH)
 
-    return "\n".join(map(shortened, lines[:_MAX_DIFF_LINES]))
+    return "\n".join(map(clipped, lines[:_MAX_DIFF_LINES]))
 
 
 def describe(mismatch: Mismatch) -> str:

@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from simledger.engine import config
 from simledger.engine.execute import Job, ScenarioCode
 from simledger.engine.gateway import apis
-from simledger.engine.gateway.gateway import DryGateway
-from simledger.engine.gateway.journal import Entry, Journal, Spent
+from simledger.engine.gateway.journal import Entry, Journal
 from simledger.engine.gateway.models import AS_ASKED, RULES, Embedder, GivenModel, models_in
-from simledger.engine.gateway.options import Options
+from simledger.engine.gateway.options import Meter, Options
 from simledger.engine.gateway.requests import (
     DEFAULT_ROLE,
     EMBEDDER,
@@ -37,7 +36,7 @@ from simledger.events.core import (
     TextEmbedded,
 )
 from simledger.events.encoding import clean_text
-from simledger.events.errors import BadInput, OverBudget
+from simledger.events.errors import BadInput
 from simledger.events.writer import LogWriter, Mismatch
 from simledger.replay import runner
 from simledger.replay.decisions import decision_behind
@@ -124,20 +123,8 @@ class Fork:
 
     def estimate(self, work: runner.Work) -> ForkEstimate:
         with TemporaryDirectory(prefix="simledger-") as scratch:
-            made = (work, self.router, self.metadata, self.entries())
-            run = runner.create(Store(scratch), "rehearsal", *made)
-            unlimited = replace_fields(self.router.options, max_calls=None, budget=None)
-            router = Router(self.router.models, unlimited)
-            gateway = DryGateway(router, work.rules, Journal(run.path.parent), Spent())
-            with run.path.open("ab") as end:
-                try:
-                    work.execute(LogWriter(run.path, open_end=lambda: end), gateway)
-                    is_complete = True
-                except OverBudget:
-                    is_complete = False
-                finally:
-                    gateway.close(hurry=True)
-        meter = gateway.meter
+            run = runner.dry_run(Store(scratch), work, self.router, self.metadata, self.entries())
+            meter, is_complete = run.meter or Meter(), run.ending is not None
         return ForkEstimate(meter.kept, meter.ran_again, meter.bought, is_complete)
 
     def entries(self) -> Iterator[Entry]:

@@ -56,9 +56,10 @@ def labellings_of(run: Log) -> list[Labelling]:
     return [each for each in found if each.log.started.scenario == SCENARIO]
 
 
-def label_rows(run: Log) -> Iterator[tuple[Any, ...]]:
+def label_rows(run: Log, *, skip_unfinished: bool = False) -> Iterator[tuple[Any, ...]]:
+    """The run's rows of the `labels` view."""
     for labelling in labellings_of(run):
-        if labelling.covers(run):
+        if labelling.covers(run) and (labelling.log.ending == "finished" or not skip_unfinished):
             for label in labelling.labels(run):
                 yield run.name, label.call_seq, labelling.name, label.value, labelling.model
 

@@ -13,7 +13,7 @@ import msgspec
 from simledger.engine.gateway.journal import Journal, Receipt, Spent
 from simledger.engine.gateway.models import AS_ASKED, Model, models_in, models_text
 from simledger.engine.gateway.options import Meter
-from simledger.engine.gateway.requests import EMBEDDER
+from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.events.chain import ENDINGS
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, DamagedLog
@@ -122,6 +122,14 @@ class Recording(Log):
         inline = {model.name for model in self._chat_models if model.is_inline}
         calls = self.events(LlmCalled) if inline else ()
         return spent.plus(sum(call.data.model in inline for call in calls), 0)
+
+    def provider_of(self, role: str) -> str | None:
+        """The provider of a role's model, or else the address that it was asked at."""
+        role = role if role in self.started.models else DEFAULT_ROLE
+        model = Model.logged(self.started, role)
+        if model.provider or not model.is_served or not self.metadata:
+            return model.provider
+        return self.metadata.endpoints.get(role, self.metadata.endpoint)
 
     @property
     def uses_the_shared_endpoint(self) -> bool:

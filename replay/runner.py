@@ -11,6 +11,7 @@ import shutil
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace as replace_fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Protocol
@@ -19,8 +20,8 @@ from msgspec.structs import replace
 
 from simledger.engine.calls import MostlyUnusable
 from simledger.engine.execute import halting, place_of, write_opening
-from simledger.engine.gateway.gateway import Gateway
-from simledger.engine.gateway.journal import Entry, Journal
+from simledger.engine.gateway.gateway import DryGateway, Gateway
+from simledger.engine.gateway.journal import Entry, Journal, Spent
 from simledger.engine.gateway.keys import Secrets
 from simledger.engine.gateway.models import Embedder, GivenModel, ModelFunction, models_in
 from simledger.engine.gateway.options import Options
@@ -29,6 +30,7 @@ from simledger.events.core import InputRead, RunStarted
 from simledger.events.errors import (
     BadInput,
     Diverged,
+    OverBudget,
     ProgramFailed,
     ScenarioFailed,
     SimledgerError,
@@ -124,6 +126,25 @@ def create(
 
     router.secrets().refuse_in((work.started, work.files), "A setting or an input file")
     return store.create(name, fill)
+
+
+def dry_run(
+    scratch: Store, work: Work, router: Router, metadata: Metadata, inherited: Iterable[Entry] = ()
+) -> Recording:
+    """Buy nothing: the rule-based players answer each new request.
+
+    The run has no ending if it reaches a request that they cannot answer.
+    """
+    run = create(scratch, "dry-run", work, router, metadata, inherited)
+    unlimited = Router(router.models, replace_fields(router.options, max_calls=None, budget=None))
+    gateway = DryGateway(unlimited, work.rules, Journal(run.path.parent), Spent())
+    with run.path.open("ab") as end, suppress(OverBudget):
+        try:
+            work.execute(LogWriter(run.path, open_end=lambda: end), gateway)
+        finally:
+            gateway.close(hurry=True)
+    run.meter = gateway.meter
+    return run.reread()
 
 
 def resume(

@@ -18,6 +18,7 @@ from simledger.events.shared import (
     MoneyTransferred,
 )
 from simledger.replay.decisions import gate_round_of
+from simledger.replay.differences import shortened
 from simledger.replay.explanation import Explainer, Explanation, Section
 from simledger.replay.recording import Recording
 from simledger.replay.why_edit import explain_edit, proposal_section
@@ -67,7 +68,7 @@ def summary_of(event: Record[dict[str, Any]]) -> str:
     data = event.data
     text = data["text"] if event.type == LlmCalled.tag else data.get("content")
     line = " ".join((text if isinstance(text, str) else encode(data).decode())[:1000].split())
-    return line if len(line) <= _MAX_SUMMARY_LENGTH else f"{line[: _MAX_SUMMARY_LENGTH - 1]}…"
+    return shortened(line, _MAX_SUMMARY_LENGTH)
 
 
 def causes_of(run: Recording, event: Record[Any]) -> list[Section]:

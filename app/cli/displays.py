@@ -12,7 +12,7 @@ from simledger.engine.gateway.requests import DEFAULT_ROLE
 from simledger.events.core import LlmCalled
 from simledger.labelling import Labels
 from simledger.replay.comparison import Comparison, Differences, WhatIf
-from simledger.replay.differences import flattened
+from simledger.replay.differences import flattened, shortened
 from simledger.replay.explanation import Explanation
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
@@ -173,5 +173,4 @@ def say_differences(title: str, differences: Differences, comparison: Comparison
 
 
 def _brief(value: Any) -> str:
-    text = cell(value)
-    return text if len(text) <= 120 else f"{text[:119]}…"
+    return shortened(cell(value), 120)

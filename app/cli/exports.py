@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from simledger.cli.terminal import json_text, printable, say, say_table
 from simledger.events.errors import BadInput
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from simledger.projections.rows import Cursor
 
 MAX_TABLE_ROWS = 1000
+_SUFFIXES = {"table": "txt", "text": "txt", "markdown": "md", "latex": "tex"}
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
+
+Format = TypeVar("Format", bound=StrEnum)
 
 
 class RowFormat(StrEnum):
@@ -28,15 +31,17 @@ class RowFormat(StrEnum):
     PARQUET = "parquet"
 
 
-def format_for(out: Path | None, chosen: RowFormat | None) -> RowFormat:
-    if chosen is RowFormat.PARQUET and out is None:
+def format_for(out: Path | None, chosen: Format | None, default: Format) -> Format:
+    """The format that was chosen, or else the one that the file's suffix names."""
+    if chosen == "parquet" and out is None:
         raise BadInput("Parquet is not text. Name a file with --out FILE.parquet.")
     if chosen or out is None:
-        return chosen or RowFormat.TABLE
-    try:
-        return RowFormat(out.suffix.lower().lstrip("."))
-    except ValueError:
-        raise BadInput(f"End {out} in .json, .csv or .parquet, or give --format.") from None
+        return chosen or default
+    by_suffix = {f".{_SUFFIXES.get(each, each)}": each for each in type(default)}
+    if found := by_suffix.get(out.suffix.lower()):
+        return found
+    *others, last = by_suffix
+    raise BadInput(f"End {out} in {', '.join(others)} or {last}, or give --format.")
 
 
 def export(database: "Database", query: str, format: RowFormat, out: Path | None) -> None:

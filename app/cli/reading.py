@@ -21,7 +21,7 @@ from simledger.events.errors import SimledgerError
 from simledger.projections.usage import Usage
 from simledger.replay.differences import flattened
 from simledger.replay.store import Store, check_output
-from simledger.studies import Study, find_study, study_names
+from simledger.studies import Study, find_study, open_run_or_study, study_names
 
 _MAX_SKIPPED = 5
 
@@ -42,7 +42,7 @@ def sql(
     store: flags.StoreFlag = None,
 ) -> None:
     """Query the store's runs, live ones too."""
-    chosen = format_for(out, format)
+    chosen = format_for(out, format, RowFormat.TABLE)
     if out:
         check_output(out, *api.runs_in(run or (), store))
     with api.database(store, run or None, scenario) as database:
@@ -153,7 +153,7 @@ def pack(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Write a run or a study as one small file that every reading command accepts."""
-    recorded = find_study(run, store) or api.load(run, store=store)
+    recorded = open_run_or_study(run, store)
     path = api.pack(recorded, out, source=scenario or with_source)
     count = (
         f"{len(recorded.cells):,} cells"

@@ -58,9 +58,17 @@ def exec_(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Record any program that asks a model, unchanged."""
-    given = {"seed": seed, "model": models_from(model), "output": output or (), "name": name}
     with beside_a_program(command):
-        say_outcome(api.exec_(command, store=store, **given, **options), format)  # type: ignore[arg-type]
+        recorded = api.exec_(
+            command,
+            seed=seed,
+            model=models_from(model),
+            output=output or (),
+            store=store,
+            name=name,
+            **options,
+        )
+        say_outcome(recorded, format)
 
 
 @flags.asking_models

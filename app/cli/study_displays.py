@@ -7,7 +7,7 @@ from contextlib import ExitStack, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 
-from simledger.cli.exports import RowFormat, export
+from simledger.cli.exports import RowFormat, export, format_for
 from simledger.cli.terminal import printable, say, say_json, say_table
 from simledger.engine.gateway.options import dollars
 from simledger.events.errors import BadInput
@@ -31,25 +31,13 @@ class StudyFormat(StrEnum):
     PARQUET = "parquet"
 
 
-_SUFFIXES = {"txt": "text", "md": "markdown", "tex": "latex"}
-
-
-def format_for(out: Path | None, chosen: StudyFormat | None) -> StudyFormat:
+def study_format_for(out: Path | None, chosen: StudyFormat | None) -> StudyFormat:
     """Called before any cell runs, so that a mistake here costs nothing."""
-    if out is None:
-        if chosen is StudyFormat.PARQUET:
-            raise BadInput("Parquet is not text. Name a file with --out FILE.parquet.")
-        return chosen or StudyFormat.TEXT
-    check_output(out)
-    suffix = out.suffix.lower().lstrip(".")
-    if suffix in ("toml", "py"):
-        raise BadInput(f"{out} could be the study or its scenario. Choose another file.")
-    try:
-        return chosen or StudyFormat(_SUFFIXES.get(suffix, suffix))
-    except ValueError:
-        raise BadInput(
-            f"End {out} in .md, .tex, .csv, .parquet or .json, or give --format."
-        ) from None
+    if out is not None:
+        check_output(out)
+        if out.suffix.lower() in (".toml", ".py"):
+            raise BadInput(f"{out} could be the study or its scenario. Choose another file.")
+    return format_for(out, chosen, StudyFormat.TEXT)
 
 
 def write_results(study: Study, rows: Sequence[Row], format: StudyFormat, out: Path | None) -> None:
@@ -105,8 +93,7 @@ def say_shipped(format: StudyFormat) -> None:
 
 def say_audit(study: Study, audit: StudyAudit, verdict: str) -> None:
     """`verdict` says what holds of every cell if no check failed."""
-    found = [(study.name, check) for check in audit.checks]
-    found += [(cell.run, check) for cell in audit.cells for check in cell.checks]
+    found = audit.all_checks()
     if audit:
         say(f"{study.name}: all {len(audit.cells):,} cells {verdict}.", "bold green")
     else:

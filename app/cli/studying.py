@@ -1,9 +1,8 @@
 """The commands of a study: sweep and results."""
 
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,18 +13,17 @@ from simledger.cli import options as flags
 from simledger.cli.options import models_from, settings_from, split
 from simledger.cli.study_displays import (
     StudyFormat,
-    format_for,
     say_estimate,
     say_shipped,
+    study_format_for,
     write_results,
 )
+from simledger.cli.terminal import status_line
 from simledger.engine.gateway.options import dollars
 from simledger.events.errors import BadInput
 from simledger.studies.manifest import Progress
 from simledger.studies.planning import Changes
 from simledger.studies.sweeping import StudyStopped
-
-_PLAIN_PROGRESS_EVERY_S = 10
 
 TableFormatFlag = Annotated[
     StudyFormat | None,
@@ -66,7 +64,7 @@ def sweep(
     out: OutFlag = None,
 ) -> None:
     """Run a study's conditions × seeds, and print its table."""
-    chosen = format_for(out, format)
+    chosen = study_format_for(out, format)
     if (dry_run or study is None) and (out or chosen not in (StudyFormat.TEXT, StudyFormat.JSON)):
         raise BadInput("No study runs, so there is no table to write. Use --format text or json.")
     if study is None:
@@ -129,32 +127,19 @@ def results(
     out: OutFlag = None,
 ) -> None:
     """Print a study's table as it stands, running nothing."""
-    chosen = format_for(out, format)
+    chosen = study_format_for(out, format)
     opened = studies.load_study(study, store=store, scenario=scenario)
     where = dict(split(each, "--baseline", "FACTOR=VALUE") for each in baseline or ())
     write_results(opened, opened.rows(measure, where), chosen, out)
 
 
-@contextmanager
-def study_progress() -> Iterator[Callable[[Progress], None]]:
-    """A live line on stderr, or a plain one every ten seconds."""
-    from rich.console import Console
-
-    screen = Console(stderr=True, markup=False, highlight=False)
-    due = time.monotonic() + _PLAIN_PROGRESS_EVERY_S
-
-    def show(progress: Progress) -> None:
-        nonlocal due
+def study_progress() -> AbstractContextManager[Callable[[Progress], None]]:
+    def describe(progress: Progress) -> str:
         unfinished = f", {progress.unfinished:,} failed or stopped" if progress.unfinished else ""
         usd = f", {dollars(progress.usd)}" if progress.usd else ""
-        line = (
+        return (
             f"{progress.finished:,} of {progress.cells:,} cells finished{unfinished}, "
             f"{progress.running} running, {progress.calls:,} calls{usd}"
         )
-        status.update(line)
-        if not screen.is_terminal and time.monotonic() >= due:
-            due += _PLAIN_PROGRESS_EVERY_S
-            print(line, file=sys.stderr)
 
-    with screen.status("starting") as status, redirect_stdout(sys.stderr):
-        yield show
+    return status_line(describe)

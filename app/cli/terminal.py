@@ -4,25 +4,27 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from simledger.engine.gateway.options import Meter, dollars
+from simledger.reporting.values import shown
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from rich.console import Console
 
 # Control characters but for tab and newline, and those that reorder or break a line.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NUMBERS = (int, float, Decimal, type(None))
 _PIPED_WIDTH, _PROSE_LENGTH = 160, 40
-_PLAIN_PROGRESS_EVERY_TICKS = 100
+_PLAIN_STATUS_EVERY_S = 10
+
+T = TypeVar("T")
 
 
 def printable(text: str) -> str:
@@ -108,36 +110,40 @@ def say_fields(fields: Iterable[tuple[str, Any]], indent: int = 2) -> None:
 
 
 def cell(value: Any) -> str:
-    if value is None:
-        return "–"
-    if isinstance(value, float):
-        return f"{value:.6g}" if abs(value) < 1e5 else f"{value:.15g}"
+    if value is None or isinstance(value, float):
+        return shown(value)
     if isinstance(value, list | tuple) and all(type(item) in (int, float) for item in value):
         return f"[{', '.join(map(cell, value))}]"
     return json_text(value) if isinstance(value, bool | list | tuple | dict) else str(value)
 
 
 @contextmanager
-def progress(*, is_shown: bool = True) -> Iterator["Callable[[Meter], None]"]:
+def status_line(describe: Callable[[T], str]) -> Iterator[Callable[[T], None]]:
     """A live line on stderr, or a plain one every ten seconds. A scenario's prints go there too."""
     from rich.console import Console
 
-    if not is_shown:  # a recorded program has the terminal
-        yield lambda _: None
-        return
-    screen, ticks = Console(stderr=True, markup=False, highlight=False), 0
+    screen = Console(stderr=True, markup=False, highlight=False)
+    due = time.monotonic() + _PLAIN_STATUS_EVERY_S
 
-    def show(meter: Meter) -> None:
-        nonlocal ticks
-        cost = dollars(None if meter.unpriced else meter.usd)
-        line = f"{meter.calls:,} calls, {meter.tokens:,} tokens, {cost}"
-        status.update(line)
-        ticks += 1
-        if not screen.is_terminal and ticks % _PLAIN_PROGRESS_EVERY_TICKS == 0:
+    def show(value: T) -> None:
+        nonlocal due
+        status.update(line := describe(value))
+        if not screen.is_terminal and (now := time.monotonic()) >= due:
+            due = now + _PLAIN_STATUS_EVERY_S
             print(line, file=sys.stderr)
 
     with screen.status("starting") as status, redirect_stdout(sys.stderr):
         yield show
+
+
+def progress(*, is_shown: bool = True) -> AbstractContextManager[Callable[[Meter], None]]:
+    """A run's status line. It is not shown while a recorded program has the terminal."""
+
+    def describe(meter: Meter) -> str:
+        cost = dollars(None if meter.unpriced else meter.usd)
+        return f"{meter.calls:,} calls, {meter.tokens:,} tokens, {cost}"
+
+    return status_line(describe) if is_shown else nullcontext(lambda _: None)
 
 
 def beside_a_program(command: object) -> AbstractContextManager[object]:

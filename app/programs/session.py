@@ -24,6 +24,7 @@ from simledger.engine.execute import halting, write_opening
 from simledger.engine.gateway import apis
 from simledger.engine.gateway.failures import warn
 from simledger.engine.gateway.gateway import TICK_S, Gateway
+from simledger.engine.gateway.keys import is_placeholder
 from simledger.engine.gateway.requests import (
     DEFAULT_ROLE,
     Call,
@@ -58,7 +59,6 @@ _IDLE_CPU_SHARE = 0.02
 _MAX_REPORTING_S = 2.0  # for which the events that follow one reply may hold up the next
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 _KEY_NAME = re.compile(r"\w*(KEY|TOKEN|SECRET)\w*", re.IGNORECASE)
-_PLACEHOLDER_KEY = re.compile(r".{0,7}|[A-Za-z-]{0,19}")  # such as "none" or "lm-studio"
 _NO_CALL = (
     "The program made no call through simledger. If it sets its own base URL or key, have it read "
     "OPENAI_BASE_URL and OPENAI_API_KEY (or ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY), and give "
@@ -164,7 +164,7 @@ class Session:
         url = f"http://127.0.0.1:{self._endpoint.port}"
         environment = dict(os.environ)
         for key in (os.environ.get(name, "").strip() for name in key_variables):
-            if not _PLACEHOLDER_KEY.fullmatch(key):  # another variable may hold a copy
+            if not is_placeholder(key):  # another variable may hold a copy
                 environment = {name: v.replace(key, token) for name, v in environment.items()}
         python_path = [str(Path(__file__).with_name("hook")), environment.get("PYTHONPATH")]
         for name in ("NO_PROXY", "no_proxy"):

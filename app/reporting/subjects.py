@@ -22,14 +22,14 @@ from simledger.replay.decisions import reversal_of
 from simledger.replay.differences import flattened
 from simledger.replay.explanation import Explanation
 from simledger.replay.recording import Recording
-from simledger.replay.store import RunName, Store, StorePath
+from simledger.replay.store import RunName, StorePath
 from simledger.replay.why import explain
 from simledger.reporting import study_figures
 from simledger.reporting.drawing import Figure, FigureFailed
 from simledger.reporting.faults import blaming
 from simledger.reporting.html import environment
 from simledger.reporting.values import brief
-from simledger.studies import Study, find_study
+from simledger.studies import Study, open_run_or_study
 
 MAX_EXPLAINED = 2000
 _MAX_CALLS_QUOTED = 2  # with one adoption
@@ -173,9 +173,8 @@ class StudySubject:
 def subject_of(
     name: RunName | Study, scenario: ScenarioName | None, store: StorePath
 ) -> RunSubject | StudySubject:
-    if study := find_study(name, store, scenario):
-        return StudySubject(study)
-    return RunSubject.of(Store(store).open(name), scenario)  # type: ignore[arg-type]
+    opened = open_run_or_study(name, store, scenario)
+    return StudySubject(opened) if isinstance(opened, Study) else RunSubject.of(opened, scenario)
 
 
 def _rendered(template: str, subject: RunSubject | StudySubject, /, **context: Any) -> str:

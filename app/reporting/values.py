@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from simledger.events.encoding import encode
+from simledger.replay.differences import shortened
 
 MAX_TEXT_LENGTH = 100_000
 MAX_LEAVES = 12_000  # on one page, of one value
@@ -76,8 +77,7 @@ def shown(value: Any) -> str:
 
 
 def brief(value: Any, length: int = 160) -> str:
-    line = " ".join(shown(value)[: length * 4].split())
-    return line if len(line) <= length else f"{line[: length - 1]}…"
+    return shortened(" ".join(shown(value)[: length * 4].split()), length)
 
 
 def told_apart(pair: tuple[Any, Any], length: int = 300) -> list[str]:

@@ -3,7 +3,7 @@
 from simledger.studies.audit import replay_study, verify_study
 from simledger.studies.estimating import estimate
 from simledger.studies.manifest import study_names
-from simledger.studies.study import Study, find_study, load_study
+from simledger.studies.study import Study, find_study, load_study, open_run_or_study
 from simledger.studies.sweeping import sweep
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "estimate",
     "find_study",
     "load_study",
+    "open_run_or_study",
     "replay_study",
     "study_names",
     "sweep",

@@ -36,6 +36,11 @@ class StudyAudit(msgspec.Struct, frozen=True):
     def __bool__(self) -> bool:
         return self.ok
 
+    def all_checks(self) -> list[tuple[str, Check]]:
+        """Each with the name of the study or the run that it is about."""
+        own = [(self.study, check) for check in self.checks]
+        return own + [(cell.run, check) for cell in self.cells for check in cell.checks]
+
 
 def replay_study(
     study: Study, scenario: ScenarioName | None = None, *, command: Sequence[str] | None = None

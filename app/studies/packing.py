@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from simledger.engine.config import leaves_of
 from simledger.engine.gateway.journal import RECEIPTS
 from simledger.events.encoding import encode
 from simledger.events.errors import BadInput
@@ -110,10 +111,7 @@ def _is_input_file(given: str, logged: Any) -> bool:
 
 
 def _texts_in(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts_in(item)]
-    return [value] if isinstance(value, str) else []
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, str)]
 
 
 def _source_of(run: Recording, given: bool | Path) -> Path | None:

@@ -18,7 +18,7 @@ from simledger.events.errors import BadInput, DamagedLog, unknown
 from simledger.registry import ScenarioName, with_projections
 from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording, Status
-from simledger.replay.store import Store, StorePath
+from simledger.replay.store import RunName, Store, StorePath
 from simledger.studies.cells import CellResult, CellStatus, result_of
 from simledger.studies.manifest import Condition, Plot, StudyFolder, label_of, study_names, text_of
 from simledger.studies.measures import (
@@ -266,6 +266,14 @@ def load_study(
     if (found := find_study(study, store, scenario)) is None:
         raise unknown("study", str(study), study_names(store))
     return found
+
+
+def open_run_or_study(
+    name: RunName | Study, store: StorePath, scenario: ScenarioName | None = None
+) -> Recording | Study:
+    if isinstance(name, Study):
+        return name
+    return find_study(name, store, scenario) or Store(store).open(name)
 
 
 def find_study(study: Any, store: StorePath, scenario: ScenarioName | None = None) -> Study | None:

@@ -7,14 +7,12 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from simledger.engine.gateway.gateway import DryGateway
-from simledger.engine.gateway.journal import Journal, Spent
+from simledger.engine.gateway.journal import Spent
 from simledger.engine.gateway.models import Embedder, Models
 from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import Order
 from simledger.events.errors import BadInput, SimledgerError, Stopped
-from simledger.events.writer import LogWriter
 from simledger.registry import with_projections
 from simledger.replay import runner
 from simledger.replay.metadata import Metadata
@@ -167,16 +165,11 @@ def _rehearsal(plan: Plan, scratch: Store, options: Options) -> list[Recording]:
     has_function = any(model.function for model in setup.models.values())  # it may cost money
     if not setup.served or not job.rules or has_function:
         return []
-    router = Router(setup.models, replace(options, max_calls=None, budget=None))
-    run = runner.create(scratch, "rehearsal", job, router, Metadata(), ())
-    gateway = DryGateway(router, job.rules, Journal(run.path.parent), Spent())
-    with run.path.open("ab") as end, suppress(SimledgerError):
-        try:
-            job.execute(LogWriter(run.path, open_end=lambda: end), gateway)
-        finally:
-            gateway.close(hurry=True)
-    run = with_projections(run.reread(), plan.scenario)
-    return [run] if run.ending == "finished" else []
+    with suppress(SimledgerError):
+        run = runner.dry_run(scratch, job, Router(setup.models, options), Metadata())
+        if run.ending == "finished":
+            return [with_projections(run, plan.scenario)]
+    return []
 
 
 def _prepare(

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from simledger.definition import Scenario
 from simledger.engine.gateway.journal import JOURNAL, Receipt
@@ -100,6 +101,8 @@ class RunCache:
             raise BadInput("Two of those runs have one name. Rename one.")
         self._trusted = None if scenario is None else find(scenario)
         self._runs, self._studies = Loader[Snapshot](), Loader[Study]()
+        self._last_found: dict[str, str | None] = {}  # a run's name, by its head
+        self._effects = WeakKeyDictionary[Study, Effects]()  # a study that changes is read anew
 
     def names(self) -> list[str]:
         return list(self._given) or self.store.names()
@@ -127,7 +130,11 @@ class RunCache:
 
     def name_of(self, head: str) -> str | None:
         """The run whose log ends in this hash."""
-        return next((n for n in self.names() if _ends_in(self._unread(n), head)), None)
+        names = self.names()
+        names.sort(key=lambda name: name != self._last_found.get(head))  # spares reading each log
+        found = next((name for name in names if _ends_in(self._unread(name), head)), None)
+        self._last_found[head] = found
+        return found
 
     def study_of(self, run: str) -> str | None:
         name, comma, _ = run.partition(",")
@@ -142,6 +149,11 @@ class RunCache:
         # If the sweep ended meanwhile, the cells just read may not be its last.
         return self.study(name) if was_running and not study.folder.is_running() else study
 
+    def effects_of(self, study: Study) -> Effects:
+        if study not in self._effects:
+            self._effects[study] = Effects.of(study)
+        return self._effects[study]
+
     def effects_in(self, run: Recording) -> dict[int, list[tuple[Study, Effect]]]:
         """What the store's what-ifs have measured, by the event that each one changed."""
         found: dict[int, list[tuple[Study, Effect]]] = {}
@@ -150,7 +162,7 @@ class RunCache:
                 changes = self._unread_study(name).manifest.interventions
                 if any(change.head == run.head for change in changes):
                     study = self.study(name)
-                    for effect in Effects.of(study).ranking:
+                    for effect in self.effects_of(study).ranking:
                         found.setdefault(effect.seq, []).append((study, effect))
         return found
 

@@ -8,14 +8,12 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import NonNegativeInt
 
-from simledger.engine.gateway.models import Model
-from simledger.engine.gateway.requests import DEFAULT_ROLE
 from simledger.events.core import LlmCalled, MessageAdded
 from simledger.events.errors import BadInput, unknown
 from simledger.projections.projection import Projection
 from simledger.projections.usage import Usage
 from simledger.replay.decisions import decision_behind
-from simledger.replay.labels import labellings_of
+from simledger.replay.labels import label_rows
 from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
 from simledger.reporting.faults import CodeFailed
@@ -93,7 +91,7 @@ def event(name: str, seq: int, cache: TheCache) -> Response:
         cache,
         shot,
         message=message,
-        provider=call and _provider_of(run, call),
+        provider=call and run.provider_of(call.role),
         labels=[text for text, calls in _labels_of(run).items() if seq in calls] if call else [],
         measured=measured.get(seq, []),
         event=record,
@@ -169,17 +167,6 @@ def _while_checking(cache: RunCache, name: str) -> Response:
 def _labels_of(run: Recording) -> dict[str, set[int]]:
     """The calls that have each label, as "NAME: VALUE"."""
     found: dict[str, set[int]] = {}
-    for labelling in labellings_of(run):
-        if labelling.log.ending == "finished" and labelling.covers(run):
-            for label in labelling.labels(run):
-                text = f"{labelling.name}: {label.value or '(no label)'}"
-                found.setdefault(text, set()).add(label.call_seq)
+    for _, seq, name, value, _ in label_rows(run, skip_unfinished=True):
+        found.setdefault(f"{name}: {value or '(no label)'}", set()).add(seq)
     return dict(sorted(found.items()))
-
-
-def _provider_of(run: Recording, call: LlmCalled) -> str | None:
-    model = Model.logged(run.started, call.role)
-    if model.provider or not model.is_served or not run.metadata:
-        return model.provider
-    role = call.role if call.role in run.started.models else DEFAULT_ROLE
-    return run.metadata.endpoints.get(role, run.metadata.endpoint)

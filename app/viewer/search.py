@@ -32,7 +32,7 @@ class Filter:
     cites: int | None = None
     among: Collection[int] | None = None
     # By message: whether the text is in it, or in an earlier message of its conversation.
-    _was_told: dict[int, bool] = field(default_factory=dict)
+    _found_by: dict[int, bool] = field(default_factory=dict)
 
     @cached_property
     def phrase(self) -> str:
@@ -68,14 +68,15 @@ class Filter:
         return event.type == LlmCalled.tag and self._is_in_prompt(log, event.data.get("prompt"))
 
     def _is_in_prompt(self, log: Log, seq: int | None) -> bool:
-        unread = []
-        while seq is not None and seq not in self._was_told:
-            unread.append(record := log.get(seq, MessageAdded))
-            seq = record.causes[0] if record.causes else None
-        was_told = seq is not None and self._was_told[seq]
+        unread, is_found = [], False
+        for record in log.messages_back_from(seq):
+            if record.seq in self._found_by:
+                is_found = self._found_by[record.seq]
+                break
+            unread.append(record)
         for record in reversed(unread):
-            was_told = self._was_told[record.seq] = was_told or self._is_in(log.message(record))
-        return was_told
+            is_found = self._found_by[record.seq] = is_found or self._is_in(log.message(record))
+        return is_found
 
     def _is_in(self, data: dict[str, Any]) -> bool:
         return any(self.phrase in _normal(f"{path} {leaf}") for path, leaf in _leaves(data))

@@ -12,7 +12,6 @@ from simledger.replay.comparison import compare
 from simledger.replay.recording import Recording
 from simledger.reporting.faults import CodeFailed, blaming
 from simledger.reporting.subjects import StudySubject
-from simledger.studies.what_ifs import Effects
 from simledger.viewer import console
 from simledger.viewer.downloads import figure_file, pack_file, report_file
 from simledger.viewer.pages import TheCache, page
@@ -63,7 +62,7 @@ def index(
 @router.get("/studies/{name}")
 def study(name: str, cache: TheCache) -> Response:
     subject = _study(cache, name)
-    effects = Effects.of(subject.study) if subject.study.manifest.interventions else None
+    effects = cache.effects_of(subject.study) if subject.study.manifest.interventions else None
     return page(
         "study.html", name=name, effects=effects, figures=subject.figures(), **subject.tables()
     )

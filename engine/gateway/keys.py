@@ -11,7 +11,7 @@ from simledger.events.errors import BadInput
 
 REDACTED = "[redacted]"
 
-_PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z-]{0,19}", re.DOTALL)  # such as "none" or "anything"
+_PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z-]{0,19}", re.DOTALL)
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _SURE_LENGTH = 20
 _LIKE_A_KEY = re.compile(r"sk-[\w-]{17,}")  # as OpenAI's, Anthropic's and many others' are
@@ -56,11 +56,16 @@ class Secrets:
         return self.redact_message(clean_text(f"{type(error).__name__}: {error}"))
 
 
+def is_placeholder(value: str) -> bool:
+    """Local servers need no key, and people give them a word such as "none" or "lm-studio"."""
+    return bool(_PLACEHOLDER.fullmatch(value))
+
+
 def _spellings(values: Iterable[str]) -> list[str]:
     """Each secret as it is, in a URL, in JSON and in base64. Longest first, as they may nest."""
     found = set()
     for value in values:
-        if not _PLACEHOLDER.fullmatch(value):
+        if not is_placeholder(value):
             in_json = encode(clean_text(value))[1:-1].decode()
             found |= {value, quote(value, "", errors="replace"), in_json}
             found.add(in_json.replace("/", r"\/"))

@@ -27,6 +27,7 @@ RULES = "rules"
 FUNCTION = "function"  # the provider of a function that is journalled like a server
 AS_ASKED = "(as asked)"  # a recorded program names the model in each request
 SUGGESTED_MODEL = "gpt-6-luna"
+MAX_CONCURRENCY = 1000  # the size of the openai SDK's connection pool
 _UNNAMED = "function:"  # begins the logged name of a function that the user did not name
 
 ModelFunction = Callable[[Request], str | Response | Awaitable[str | Response]]
@@ -85,8 +86,8 @@ class Model:
         faults = {
             "price takes two numbers from 0 up": self.price
             and not (is_pair and all(0 <= usd < math.inf for usd in self.price)),
-            "concurrency takes a whole number from 1 to 1000": slots is not None
-            and not (type(slots) is int and 1 <= slots <= 1000),
+            f"concurrency takes a whole number from 1 to {MAX_CONCURRENCY}": slots is not None
+            and not (type(slots) is int and 1 <= slots <= MAX_CONCURRENCY),
             "requests_per_minute takes a number above 0": rate is not None
             and not (type(rate) in (int, float) and rate > 0),
             # An empty one would count as none, and send the key or the prompts elsewhere.

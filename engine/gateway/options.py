@@ -8,10 +8,8 @@ from typing import Literal, Self
 
 import msgspec
 
-from simledger.engine.gateway.models import Model
+from simledger.engine.gateway.models import MAX_CONCURRENCY, Model
 from simledger.events.errors import BadInput
-
-MAX_CONCURRENCY = 1000  # the size of the openai SDK's connection pool
 
 
 @dataclass
