@@ -19,16 +19,16 @@ from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import PROGRAM, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
-from simledger.programs.code import Program, comparing_outputs, models_for
 from simledger.programs.command import Command
+from simledger.programs.program import Program, comparing_outputs, models_for
 from simledger.projections.rows import Rows
 from simledger.registry import (
     PACKED,
     ScenarioName,
+    available_scenario,
     find,
     own_projections,
     projections_of,
-    scenario_at_hand,
     scenario_of,
     with_projections,
 )
@@ -209,7 +209,7 @@ def verify(
 ) -> Verification:
     """Check the chain, the ending and the invariants. A broken chain raises `DamagedLog`."""
     recorded = Store(store).open(run).reread(cached=False, may_be_cut=True)
-    found, why_not = scenario_at_hand(recorded, scenario)
+    found, why_not = available_scenario(recorded, scenario)
     return verify_run(recorded, found.invariants if found else (), why_not, head)
 
 
@@ -239,7 +239,7 @@ def why(
 ) -> Explanation:
     """Explain an event, by its seq or by the id of an edit or an agent."""
     recorded = load(run, store=store)
-    found, why_not = scenario_at_hand(recorded, scenario)
+    found, why_not = available_scenario(recorded, scenario)
     explanation = explain(recorded, seq_of(recorded, subject), found.explanations if found else {})
     if why_not is None:
         return explanation
@@ -252,7 +252,7 @@ def diff(
 ) -> Comparison:
     """How two runs differ in their settings, events, results and projections."""
     runs = load(a, store=store), load(b, store=store)
-    first, second = (projections_of(scenario_at_hand(run, scenario)[0]) for run in runs)
+    first, second = (projections_of(available_scenario(run, scenario)[0]) for run in runs)
     return compare(*runs, (kind for name, kind in first.items() if name in second))
 
 

@@ -102,7 +102,7 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     )
 
 
-def scenario_at_hand(
+def available_scenario(
     run: Recording, given: ScenarioName | None
 ) -> tuple[Scenario | None, str | None]:
     """The run's scenario, or else why not. Reading commands do what they can without it."""
@@ -119,7 +119,7 @@ def scenario_at_hand(
 def own_projections(
     run: Recording, given: ScenarioName | None, name: str | None
 ) -> tuple[Scenario | None, str | None]:
-    """As `scenario_at_hand`, but no file is loaded unless it may define the projection `name`."""
+    """As `available_scenario`, but no file is loaded unless it may define the projection `name`."""
     source = run.metadata and run.metadata.source
     if given is None and source and name is not None:
         is_built_in = any(kind.name == name for kind in BUILT_IN)
@@ -129,7 +129,7 @@ def own_projections(
             str.lower, source.projections
         ):
             return None, None
-    return scenario_at_hand(run, given)
+    return available_scenario(run, given)
 
 
 def with_projections(run: Recording, scenario: ScenarioName | None) -> Recording:

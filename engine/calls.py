@@ -62,7 +62,7 @@ class MostlyUnusable(Stopped):
     first_rejection: int | None = None
 
 
-class UnusableWatch:
+class UnusableMonitor:
     """Stops a run whose served model mostly fails, since its results would measure that."""
 
     def __init__(self, router: Router, served: Set[str], writer: LogWriter) -> None:
@@ -72,12 +72,12 @@ class UnusableWatch:
         )
 
     @classmethod
-    def of(cls, router: Router, writer: LogWriter) -> "UnusableWatch | None":
+    def of(cls, router: Router, writer: LogWriter) -> "UnusableMonitor | None":
         is_needed = router.served and not router.options.allow_unusable
         return cls(router, router.served.keys(), writer) if is_needed else None
 
     def note(self, role: str, fault: Outcome | None, text: str) -> None:
-        """Called as a chat ends, before its last reply is logged."""
+        """Count a chat's outcome. Called before its last reply is logged."""
         if self._router.role_serving(role) not in self._served:
             return
         self._latest[role].append(fault and (self._writer.length, fault))
@@ -87,11 +87,11 @@ class UnusableWatch:
         kinds = " or ".join(sorted({outcome for _, outcome in faults}))
         rejection = next((seq for seq, kind in faults if kind == "rejected"), None)
         # Other outcomes are replies, which a resume or a fork would reuse.
-        mend = "Mend the server and start a new run" if rejection is None else "Mend the server"
+        fix = "Fix the server and start a new run" if rejection is None else "Fix the server"
         stop = MostlyUnusable(
             f"{len(faults)} of the last {len(self._latest[role])} chats of the role {role!r} with "
             f"{self._router.model(role).name} ended with no usable reply ({kinds}). The last: "
-            f"{text[:200]!r}\n{mend}, or fork with a higher output cap, another prompt or "
+            f"{text[:200]!r}\n{fix}, or fork with a higher output cap, another prompt or "
             "another model. If such replies are what you study, add --allow-unusable."
         )
         stop.first_rejection = rejection
@@ -105,14 +105,14 @@ class Calls:
         roles: Sequence[str],
         writer: LogWriter,
         scheduler: Scheduler,
-        watch: UnusableWatch | None,
+        monitor: UnusableMonitor | None,
     ) -> None:
         # A what-if's sample sends requests only after its last reseed, so they use that seed.
         self._seed = started.reseeds[-1][1] if started.reseeds else started.seed
         self._is_format_1 = started.format == 1
         self._format_1_until = 2**63 if self._is_format_1 else started.format_1_until
         self._roles = {DEFAULT_ROLE, *roles} if roles and not self._is_format_1 else None
-        self._writer, self._scheduler, self._watch = writer, scheduler, watch
+        self._writer, self._scheduler, self._monitor = writer, scheduler, monitor
         self._prompts = Prompts(writer, with_deltas=not self._is_format_1)
         self._samples: dict[str, int] = {}
         self._shared: dict[Hashable, Task[Any]] = {}
@@ -159,8 +159,8 @@ class Calls:
                 reading = read_reply(response, chat, self._writer.length <= self._format_1_until)
                 outcome, value, is_usable = reading
                 is_last = is_usable or outcome == "rejected" or attempt >= chat.attempts
-                if self._watch and is_last:
-                    self._watch.note(chat.role, None if is_usable else outcome, response.text)
+                if self._monitor and is_last:
+                    self._monitor.note(chat.role, None if is_usable else outcome, response.text)
             finally:  # a bug in `parse` must not lose a reply that was paid for
                 call = call_event(request, response, outcome, prompt, schema)
                 reply = Reply.of(self._writer.write(call, actor, cited), value, call)
@@ -305,7 +305,7 @@ def _as_format_1(response: Response, request: Request) -> Response:
 
 
 def _never() -> Promise[Any]:
-    """Where a stopped run's branch waits, even one that catches every error and tries again."""
+    """Parks a branch of a stopped run. Raising would not stop one that catches every error."""
     return Promise()
 
 

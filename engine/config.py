@@ -1,4 +1,4 @@
-"""From what a user typed, or named as a file, to the settings that the log holds, and back."""
+"""Checks a user's settings and input files, and converts them to and from their logged form."""
 
 import json
 import os
@@ -99,7 +99,7 @@ def settle(
     """
     settings = dict(inherited or {})
     for layer in layers:
-        settings = _laid_over(model, settings, layer)
+        settings = _merged(model, settings, layer)
     _refuse_unknown(model, settings, "")
     typed = "\n".join(map(str, leaves_of(layers)))
 
@@ -115,10 +115,10 @@ def settle(
     return logged, read
 
 
-def _laid_over(
+def _merged(
     model: "type[BaseModel]", inherited: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Setting part of a nested setting keeps the rest. A plain dict given whole is replaced."""
+    """Changing one field of a nested setting keeps the rest. A plain dict is replaced whole."""
     settings = dict(inherited)
     for key, value in given.items():
         name, dot, _ = key.partition(".")

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import msgspec
 
 from simledger.engine import config
-from simledger.engine.calls import Calls, UnusableWatch
+from simledger.engine.calls import Calls, UnusableMonitor
 from simledger.engine.gateway.gateway import Gateway
 from simledger.engine.gateway.models import ModelFunction
 from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
@@ -106,20 +106,20 @@ class ScenarioCode:
 class Job:
     """What a run is a function of, apart from the responses that come from outside."""
 
-    can_rehearse: ClassVar[bool] = True
+    can_run_twice: ClassVar[bool] = True
     started: RunStarted
     files: tuple[InputRead, ...]
     code: ScenarioCode
     arguments: tuple[Any, ...]  # what the function takes after the run
-    is_rehearsal: bool = field(default=False, kw_only=True)  # of a fork, over its parent's log
+    is_fork_check: bool = field(default=False, kw_only=True)  # it runs over the parent's log
 
     @property
     def rules(self) -> ModelFunction | None:
         return self.code.rules
 
     def as_recorded(self, started: RunStarted) -> "Job":
-        """This code and these settings, under another run's first event."""
-        return Job(started, self.files, self.code, self.arguments, is_rehearsal=True)
+        """This code and these settings with the parent's first event, to compare with its log."""
+        return Job(started, self.files, self.code, self.arguments, is_fork_check=True)
 
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
         """Run to the last line, and return the scenario's own error if it had one.
@@ -129,16 +129,16 @@ class Job:
         started, began = self.started, time.monotonic()
         streams = Streams(lambda: started.seed)
         isolation = Isolation(
-            # Format 1 left global randomness alone. A fork does not, so nor may its rehearsal.
-            streams if started.format > 1 or self.is_rehearsal else None,
+            # Format 1 did not seed global randomness. A fork does, so its check must too.
+            streams if started.format > 1 or self.is_fork_check else None,
             self.code.function.__globals__,
             lambda: _refuse_network(writer, is_replay=gateway is None),
         )
         responses = ResponseQueue(writer, gateway, started)
         scheduler = Scheduler(responses, isolation)
-        watch = UnusableWatch.of(gateway.router, writer) if gateway else None
+        monitor = UnusableMonitor.of(gateway.router, writer) if gateway else None
         views = Views(writer, is_checked=gateway is not None)
-        calls = Calls(started, self.code.roles, writer, scheduler, watch)
+        calls = Calls(started, self.code.roles, writer, scheduler, monitor)
         run = Run(started, writer, scheduler, calls, views, streams)
 
         async def main() -> RunFinished:
@@ -184,7 +184,7 @@ def write_opening(writer: LogWriter, started: RunStarted, files: Iterable[InputR
 
 @contextmanager
 def halting(writer: LogWriter) -> Iterator[None]:
-    """Raise what halted the writer, and leave it halted.
+    """Raise the error that halted the writer, and let nothing more be written.
 
     Ctrl-C halts it too, or a scenario's `finally` blocks would log what no unbroken run does.
     """

@@ -1,4 +1,4 @@
-"""What holds while a scenario's own code runs, so that a slip shows at once and not at replay.
+"""Isolates a scenario's own code, so that a mistake shows at once and not at replay.
 
 Global randomness comes from the run's seed. The network and asyncio's event loop are out of reach.
 Effects and model functions run outside all of this.

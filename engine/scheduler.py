@@ -90,8 +90,8 @@ class Scheduler:
             with isolation:
                 while self._ready and not isolation.foreign_await:
                     self._step(self._ready.popleft())
-            if slip := isolation.foreign_await:
-                task.error = RuntimeError(FOREIGN_AWAIT).with_traceback(slip.__traceback__)
+            if mistake := isolation.foreign_await:
+                task.error = RuntimeError(FOREIGN_AWAIT).with_traceback(mistake.__traceback__)
                 return task
             # No response is due only when the run has halted and its branches are parked.
             if task.done or (promise := self._responses.next()) is None:
@@ -110,8 +110,8 @@ class Scheduler:
         try:
             awaited = task.coroutine.send(None)
             if not isinstance(awaited, Promise):
-                self._isolation.foreign_await = slip = ForeignAwait()
-                task.coroutine.throw(slip)  # only to learn the line
+                self._isolation.foreign_await = mistake = ForeignAwait()
+                task.coroutine.throw(mistake)  # only to learn the line
                 return
         except StopIteration as end:
             task.value = end.value

@@ -29,7 +29,7 @@ class Views:
         return view
 
     def check_now_and_then(self) -> None:
-        """Each time that the log doubles, so a slip shows early and the checks stay cheap."""
+        """Each time that the log doubles, so a mistake shows early and the checks stay cheap."""
         if self._writer.length > self._next_check:
             self._next_check = 2 * self._writer.length
             self.check()

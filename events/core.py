@@ -90,7 +90,7 @@ class ImageStored(Event, tag="image.stored"):
 
 
 class Exchange(Event, omit_defaults=True):
-    """A recorded program's reply as it came, and what a replay needs to hand it over alike."""
+    """A recorded program's reply as it came, and what a replay needs to deliver it the same way."""
 
     api: str
     status: int
@@ -108,7 +108,7 @@ class OutputWritten(Event, tag="output.written"):
 
 
 class Answer(Event, omit_defaults=True):
-    """What came from outside, for the request with this digest, on its nth asking from 0."""
+    """A response. `request` is a digest, and `sample` counts the equal requests before it."""
 
     request: str
     sample: int

@@ -1,4 +1,4 @@
-"""One spelling for every value, so that equal runs make equal bytes."""
+"""Canonical JSON for every value, so that equal runs make equal bytes."""
 
 import math
 import re
@@ -98,16 +98,16 @@ class Codec(Generic[E]):
         """SQL cannot know a default that the log leaves out, so only format 1 may omit any."""
         self.kind = kind
         self.decode = msgspec.json.Decoder(kind, dec_hook=read_custom).decode
-        self._rigid = _is_rigid(inspect.type_info(kind), may_omit_defaults)
+        self._decoding_suffices = _decoding_suffices(inspect.type_info(kind), may_omit_defaults)
 
     def round_trip(self, event: E) -> tuple[object, E]:
         """What to encode as the line's data, and the event as any later reader will see it."""
-        if self._rigid:
+        if self._decoding_suffices:
             try:
                 copy = self.decode(encode_sorted(event))
                 return copy, copy
             except (TypeError, ValueError, msgspec.ValidationError):
-                pass  # the careful way below either mends the value or says what is wrong
+                pass  # the careful way below either fixes the value or says what is wrong
         try:
             data = encode(plain(self.decode(encode(plain(event)))))
             return msgspec.Raw(data), self.decode(data)
@@ -120,7 +120,7 @@ def codec_of(kind: type[E], *, may_omit_defaults: bool = False) -> Codec[E]:
     return Codec(kind, may_omit_defaults=may_omit_defaults)
 
 
-def _is_rigid(info: inspect.Type, may_omit_defaults: bool, depth: int = 0) -> bool:
+def _decoding_suffices(info: inspect.Type, may_omit_defaults: bool, depth: int = 0) -> bool:
     """Whether decoding alone catches every bad value. It misses a NaN where null is allowed."""
     match info:
         case inspect.IntType() | inspect.FloatType() | inspect.StrType() | inspect.BoolType():
@@ -128,11 +128,13 @@ def _is_rigid(info: inspect.Type, may_omit_defaults: bool, depth: int = 0) -> bo
         case inspect.LiteralType(values=values):
             return None not in values
         case inspect.ListType(item_type=item) | inspect.VarTupleType(item_type=item):
-            return _is_rigid(item, may_omit_defaults, depth + 1)
+            return _decoding_suffices(item, may_omit_defaults, depth + 1)
         case inspect.StructType(cls=cls) if (
             cls.__struct_config__.omit_defaults and not may_omit_defaults
         ):
             return False
         case inspect.StructType(fields=fields) if depth < 4:
-            return all(_is_rigid(field.type, may_omit_defaults, depth + 1) for field in fields)
+            return all(
+                _decoding_suffices(field.type, may_omit_defaults, depth + 1) for field in fields
+            )
     return False

@@ -8,7 +8,7 @@ class SimledgerError(Exception):
     """A failure that is no bug in simledger, and so needs no traceback."""
 
     exit_code = 1
-    reason = ""  # the cause alone, where the message adds advice that suits only a lone run
+    reason = ""  # the cause without the advice, which a study replaces with its own
 
 
 class DamagedLog(SimledgerError):

@@ -19,7 +19,7 @@ _SETTLED_S = 0.05
 
 @dataclass
 class Index:
-    """`offsets` has each line's, then the end's. `cache` is the stem for caches of these bytes."""
+    """`offsets` has each line's start, then the file's end. `cache` prefixes its cache files."""
 
     offsets: "array[int]" = field(default_factory=lambda: array("q", [0]))
     seqs_by_type: "dict[str, array[int]]" = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Index:
 
 
 def index_of(path: Path, name: str, *, cached: bool) -> Index:
-    """Check the whole chain, or find the proof that these very bytes were checked before."""
+    """Check the whole chain, unless the cache shows that this very file has been checked."""
     cache = _cache_stem(path) if cached else None
     if cache and (index := _load(cache)):
         return index
@@ -52,7 +52,7 @@ def index_of(path: Path, name: str, *, cached: bool) -> Index:
 
 
 def stamp_of(path: Path) -> tuple[int, int, int, int]:
-    """It holds the inode and change time, which neither an edit nor a stranger's copy can keep."""
+    """Changes whenever the file is edited or copied, as it holds the inode and change time."""
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 

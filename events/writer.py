@@ -32,8 +32,8 @@ class Mismatch(Exception):
 
     recorded: bytes | None
     made: bytes | str
-    error: Exception | None = None  # the scenario's, if failing is how it left the recording
-    advice: str = ""  # in place of the usual, which is for a scenario
+    error: Exception | None = None  # what the scenario raised, if that is why it differs
+    advice: str = ""  # replaces the default advice, which is written for scenarios
 
 
 class LogWriter:
@@ -65,7 +65,7 @@ class LogWriter:
         self._codecs: dict[type[Event], Codec[Any]] = {}
         self._shapes: dict[str, dict[str, Any]] = {}
         self._subscribers: dict[str, list[tuple[Callable[..., Any], Callable[..., None]]]] = {}
-        self._alarms: dict[int, Callable[[], None]] = {}
+        self._callbacks: dict[int, Callable[[], None]] = {}
         self._advance()
 
     def emit(self, event: E, actor: str | None, causes: tuple[int, ...]) -> Record[E]:
@@ -97,8 +97,8 @@ class LogWriter:
         self.length, self._hash = seq + 1, digest
         for decode, receive in self._subscribers.get(tag, ()):
             receive(decode(line))  # decoded from the line, exactly as a later reader will
-        if seq in self._alarms:
-            self._alarms.pop(seq)()
+        if seq in self._callbacks:
+            self._callbacks.pop(seq)()
         return seq
 
     def declare(self, kind: type[E]) -> Codec[E]:
@@ -138,7 +138,7 @@ class LogWriter:
 
     def after(self, seq: int, act: Callable[[], None]) -> None:
         """Call `act` as soon as the event at `seq` is written."""
-        self._alarms[seq] = act
+        self._callbacks[seq] = act
 
     def refuse_secrets(self, content: bytes, what: str) -> None:
         for secret in self._secrets:

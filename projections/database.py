@@ -135,7 +135,9 @@ class Database:
         """
         self._confined = True
         with self._running(sql) as sql:
-            self.connection.execute("SET enable_external_access = false")  # but for the scratch
+            self.connection.execute(
+                "SET enable_external_access = false"
+            )  # temp_directory stays open
             self.connection.execute("SET lock_configuration = true")
             yield sql
 
@@ -229,7 +231,7 @@ class Database:
             with suppress(OSError, duckdb.IOException):
                 self.connection.sql(f"FROM {source}").write_parquet(str(draft))
                 draft.replace(file)
-        if self._confined and file.exists():  # what DuckDB may read, it may also write
+        if self._confined and file.exists():  # a copy, as DuckDB may write to what it may read
             return Path(shutil.copy(file, self._scratch.name))
         return file.absolute() if file.exists() else None
 

@@ -1,6 +1,6 @@
 """DuckDB sorts JSON as text, so 9.5 comes above 100, and rounds it to compare it with an integer.
 
-Both give wrong rows with no error. This finds them in a query's bound plan, mends the second and
+Both give wrong rows with no error. This finds them in a query's bound plan, fixes the second and
 refuses the first. Where DuckDB gives no plan, it goes by the query's text, and refuses both.
 """
 
@@ -35,7 +35,7 @@ def checked(
     keys = (key for node in nodes for key in _sort_keys(node, is_by_all))
     sorts_json = _seems_to_sort_json(sql, tables) if plan["error"] else any(map(_is_json, keys))
     casts = {place for node in nodes if (place := _rounding_cast(node, text))}
-    if sorts_json or any(length == 0 for _, length in casts):  # as in USING: nowhere to mend it
+    if sorts_json or any(length == 0 for _, length in casts):  # as in USING: nowhere to fix it
         raise BadInput(
             "The query sorts or compares JSON values, which would go by their text and put 9.5 "
             "above 100. A field is JSON if it has no fixed type, or if runs give it different "

@@ -1,4 +1,4 @@
-"""The SQL of the views. Names in a log are a stranger's text, so all of them are quoted."""
+"""The SQL of the views. Names in a log are untrusted text, so all of them are quoted."""
 
 import re
 import threading
@@ -145,7 +145,7 @@ def _core_defaults() -> dict[tuple[str, str], str]:
 
 
 class PromptTexts:
-    """Spells out only the prompts that a query uses. All of a long chat's would be quadratic."""
+    """Rebuilds only the prompts that a query uses. All of a long chat's take quadratic space."""
 
     def __init__(self, logs: Iterable[Log]) -> None:
         self._logs = {log.name: log for log in logs}

@@ -39,7 +39,7 @@ class Verification(msgspec.Struct, frozen=True):
 def verify_run(
     run: Recording, invariants: Iterable[Invariant], skipped: str | None, head: str | None
 ) -> Verification:
-    """`skipped` says why the scenario's own invariants are not at hand. A broken chain raises."""
+    """`skipped` says why the scenario's own invariants are not available. A broken chain raises."""
     chain = f"{len(run):,} events are chained, and cite only earlier ones"
     checks = [Check("chain", "ok", chain), _ending(run)]
     if head is not None:

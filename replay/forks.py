@@ -148,7 +148,7 @@ class Fork:
         return takes_over or not is_same or serving in self._moved
 
     def _pin(self, metadata: Metadata, before: Metadata) -> Metadata:
-        """An address that the user states is taken. Any other must be the parent's."""
+        """Note each model's address: the one that the user gave, or else the parent's."""
         options, parent = self.router.options, self.parent
         shared, own = before.endpoint, dict(before.endpoints)
         for role, model in self.router.served.items():
@@ -187,12 +187,15 @@ class Fork:
         return self.router.logged_in(started, checked_order(changes.order or before.order))
 
     def _check_shared_history(self, job: Job) -> None:
-        """Rehearse with no model, so that a refusal costs nothing and leaves nothing."""
+        """Refuse a fork that differs from its parent before the event that it changes.
+
+        The check replays the parent's log, so it asks no model and leaves no run behind.
+        """
         parent, last, parting = self.parent, self.branch_point, None
         if last == 0:
             return
         try:
-            if job.can_rehearse:
+            if job.can_run_twice:
                 job.as_recorded(parent.started).execute(LogWriter(parent.path, last + 1))
         except Mismatch as mismatch:
             parting = describe(mismatch) if mismatch.recorded else None
@@ -249,14 +252,14 @@ def _by_hand(http: Exchange, params: dict[str, Any], text: str) -> Exchange:
 
 
 def is_reusable_in(started: RunStarted) -> Callable[[AnyResponse], bool]:
-    """Tells whether a response may stand again in a run with these same models."""
+    """Tells whether a response may be reused in a run with these same models."""
     models = models_in(started)
 
     def is_reusable(response: AnyResponse) -> bool:
         if isinstance(response, EffectResponse):  # its `rerun=` is known only once it is called
             return response.error is None
         model = models.get(getattr(response, "role", EMBEDDER)) or models[DEFAULT_ROLE]
-        # Under another name it came before a branch point or was given by hand, so it stays.
+        # A reply from another model was inherited or typed by the user, so it is kept.
         if model.name not in (response.model, AS_ASKED):
             return True
         is_rejection = getattr(response, "outcome", None) == "rejected"

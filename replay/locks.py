@@ -7,16 +7,16 @@ from pathlib import Path
 from simledger.events.errors import BadInput
 
 LOCK = "lock"
-_OUTLAST_A_READER_S = 0.5
+_TIMEOUT_S = 0.5  # a reader takes the lock for a moment, to see whether the run is live
 
 
 @contextmanager
-def holding(folder: Path, doing: str, patience_s: float = _OUTLAST_A_READER_S) -> Iterator[None]:
+def holding(folder: Path, doing: str, timeout_s: float = _TIMEOUT_S) -> Iterator[None]:
     """`doing` completes "Another process is ..."."""
     from filelock import FileLock, Timeout
 
     try:
-        lock = FileLock(folder / LOCK).acquire(timeout=patience_s)
+        lock = FileLock(folder / LOCK).acquire(timeout=timeout_s)
     except Timeout:
         raise BadInput(f"Another process is {doing}. Wait, or stop it.") from None
     with lock:
@@ -27,7 +27,7 @@ def is_held(folder: Path) -> bool:
     if not (folder / LOCK).exists():
         return False
     try:
-        with holding(folder, "there", patience_s=0):
+        with holding(folder, "there", timeout_s=0):
             return False
     except BadInput:
         return True

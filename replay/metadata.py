@@ -1,6 +1,7 @@
-"""`run.json`: what differs between equal runs, and so stays beside the log.
+"""`run.json`: facts that differ between equal runs, and so are kept out of the log.
 
-A stranger may have written it. It is compared with what the user gives, and never obeyed.
+The file may come from someone else, so no endpoint or path in it is used unless the user's own
+arguments or files agree with it.
 """
 
 from contextlib import suppress
@@ -8,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from simledger.engine.gateway.journal import write_whole
-from simledger.engine.gateway.options import Remembered
+from simledger.engine.gateway.journal import write_atomically
+from simledger.engine.gateway.options import SavedOptions
 
 METADATA = "run.json"
 
@@ -23,7 +24,7 @@ class Source(msgspec.Struct, frozen=True):
     projections: tuple[str, ...] | None = None  # the names of its own
 
 
-class Metadata(Remembered, frozen=True):
+class Metadata(SavedOptions, frozen=True):
     created: str = ""
     python: str = ""
     source: Source | None = None
@@ -37,4 +38,4 @@ class Metadata(Remembered, frozen=True):
         return None
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / METADATA, [msgspec.json.format(msgspec.json.encode(self)), b"\n"])
+        write_atomically(folder / METADATA, [msgspec.json.format(msgspec.json.encode(self)), b"\n"])

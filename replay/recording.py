@@ -1,4 +1,4 @@
-"""A stored run: its log, and what lies beside it."""
+"""A stored run: its log, with the metadata and receipts in its folder."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -62,7 +62,7 @@ class Recording(Log):
     def index(self) -> Index:
         # Read first, since a live run may end at any moment.
         had_ended = (self.metadata and self.metadata.events) or (
-            self.folder and Journal(self.folder).is_retired()
+            self.folder and Journal(self.folder).is_compacted()
         )
         index = index_of(self.path, self.name, cached=self._cached)
         if had_ended and not self._may_be_cut and not index.seqs_by_type.keys() & set(ENDINGS):
@@ -140,7 +140,7 @@ class Recording(Log):
 
     @property
     def knows_its_costs(self) -> bool:
-        """A lone log does not."""
+        """False for a log that was opened without its folder."""
         return self.metadata is not None
 
     @property
@@ -211,7 +211,7 @@ class Recording(Log):
         """The same run as it stands now."""
         fresh = copy(self)
         fresh._may_be_cut = may_be_cut
-        for remembered in ("index", "opening", "metadata", "_models_asked"):
-            vars(fresh).pop(remembered, None)
+        for name in ("index", "opening", "metadata", "_models_asked"):
+            vars(fresh).pop(name, None)
         fresh._cached = cached and self.folder is not None
         return fresh

@@ -1,4 +1,4 @@
-"""The one path that starts work: a new run, a resume, a fork, a study's cell or a program.
+"""Starts every kind of work: a new run, a resume, a fork, a study's cell or a program.
 
 A new run is a log of its opening lines. So all of them replay what the log holds, and then append
 until the run ends or stops.
@@ -114,7 +114,7 @@ def create(
     def fill(folder: Path) -> None:
         created = datetime.now(UTC).isoformat(timespec="seconds")
         stamped = replace(metadata, created=created, python=platform.python_version())
-        router.remembered_in(stamped).write(folder)
+        router.saved_in(stamped).write(folder)
         if inherited is not None:
             Journal(folder).begin(inherited)
         with (folder / EVENTS).open("wb") as file:
@@ -157,12 +157,12 @@ def resume(
 ) -> Recording:
     with run.writing() as folder:
         # The rest of a finished log that was cut is made again only if that surely costs nothing.
-        run = run.reread(may_be_cut=run.cost == 0 and not Journal(folder).is_retired())
+        run = run.reread(may_be_cut=run.cost == 0 and not Journal(folder).is_compacted())
         if run.ending:
             return _already_ended(run, folder)
         metadata = run.metadata or Metadata()
         router = _same_router(run, models, options if limits else metadata.fill(options))
-        metadata = router.remembered_in(router.pin(metadata, run.name))
+        metadata = router.saved_in(router.pin(metadata, run.name))
         router.check()
         job = work(run)
         runner = _Runner(run, folder, router, job.rules, limits)
@@ -210,7 +210,7 @@ def replay(
                 ) from None
             raise _diverged(run, mismatch, secrets) from None
     if writer.index.offsets[-1] != run.path.stat().st_size:
-        len(run.reread())  # names what follows the ending
+        len(run.reread())  # raises, naming the line after the ending
     run.index = writer.index
 
 
@@ -229,7 +229,7 @@ class _Runner:
         self._journal = Journal(folder)
         self._gateway = Gateway(router, rules, self._journal, limits or run.spent)
         self._secrets = self._gateway.secrets
-        self._metadata: Metadata | None = None  # once the code has agreed with the log
+        self._metadata: Metadata | None = None  # set when the code has replayed the whole log
         self._end: BinaryIO | None = None
 
     @property
@@ -259,7 +259,7 @@ class _Runner:
             error = self._write(work, writer)
             replace(metadata, stopped=None, events=writer.length).write(self._folder)
             if error is None:  # a failed run may hold paid replies that it never logged
-                self._journal.retire()
+                self._journal.compact()
         except Mismatch as mismatch:
             raise _diverged(run, mismatch, self._secrets) from None
         except Diverged as difference:
@@ -306,7 +306,7 @@ class _Runner:
         return shlex.quote(self._run.name) + " -- COMMAND" * self._run.started.is_program
 
     def stopped(self, stop: Stopped) -> Stopped:
-        bug = f"{self._account_of(stop.__cause__)} Mend it first." if stop.__cause__ else ""
+        bug = f"{self._report(stop.__cause__)} Fix it first." if stop.__cause__ else ""
         name, reason = self._run.name, self._secrets.redact_message(f"{stop}{bug}")
         if self._metadata:
             with suppress(OSError):
@@ -324,20 +324,20 @@ class _Runner:
         if isinstance(error, ProgramFailed):
             failed = ProgramFailed(
                 error.exit_code,
-                f"{self._run.name} failed. {error} Mend it, then keep the paid replies with "
+                f"{self._run.name} failed. {error} Fix it, then keep the paid replies with "
                 f"`simledger fork {self._arguments}`.",
             )
             failed.reason = str(error)
             return failed
-        name, account = self._run.name, self._account_of(error)
+        name, account = self._run.name, self._report(error)
         failure = ScenarioFailed(
-            f"{name} failed{account} Mend the cause, then keep the paid replies with "
+            f"{name} failed{account} Fix the cause, then keep the paid replies with "
             f"`simledger fork {shlex.quote(name)} --name NEW`, adding --scenario FILE or --set K=V."
         )
         failure.reason = f"It failed{place_of(error)}. {self._secrets.describe(error)}"
         return failure
 
-    def _account_of(self, error: BaseException) -> str:
+    def _report(self, error: BaseException) -> str:
         """Keep the traceback of an error in the user's code, and say where and what it was."""
         report = self._secrets.redact_message("".join(traceback.format_exception(error)))
         with suppress(OSError):
@@ -346,7 +346,7 @@ class _Runner:
         return f"{place_of(error)}. {what}\nThe traceback is in {self._folder / ERROR}."
 
     def _without_keys(self, error: BaseException | None) -> BaseException | None:
-        """The error to chain, unless Python would then print a key with it."""
+        """The error to give as a cause, or None if its traceback would show a key."""
         report = "".join(traceback.format_exception(error)) if error else ""
         return error if self._secrets.redact_message(report) == report else None
 
@@ -355,10 +355,10 @@ def _already_ended(run: Recording, folder: Path) -> Recording:
     if run.ending == "failed":
         raise BadInput(
             f"{run.name} ended in an error of its scenario, which would come again. "
-            "Mend it, and use `simledger fork` to keep the paid replies."
+            "Fix it, and use `simledger fork` to keep the paid replies."
         )
     try:
-        Journal(folder).retire()  # in case the process died just before this step
+        Journal(folder).compact()  # in case the process died just before this step
     except OSError as error:
         raise Stopped(f"{run.name} cannot be written: {error.strerror}. Make room.") from None
     return run

@@ -17,9 +17,8 @@ StorePath = str | os.PathLike[str] | None
 RunName = str | os.PathLike[str] | Recording
 
 _NAME = re.compile(r"\w[\w .,=+@'()\[\]-]*(?<![ .])")
-_DEVICE = re.compile(
-    r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)"
-)  # no folder on Windows may be one
+# Windows reserves these names for devices.
+_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)")
 _MAX_NAME_BYTES = 200
 
 

@@ -76,7 +76,7 @@ def _receipts(runs: Sequence[RunSource]) -> Iterator[tuple[Any, ...]]:
 
 
 def _histories(runs: Sequence[RunSource], view: str | None) -> tuple[dict[str, Table], list[str]]:
-    """The history called `view`, or with None all of them, and why some runs' are not at hand."""
+    """The history called `view`, or with None all of them, and why some runs' are not available."""
     if view is not None and not view.endswith(_HISTORY):
         return {}, []
     wanted = view and view.removesuffix(_HISTORY)

@@ -1,4 +1,4 @@
-"""A referee's note on one edit: the proposal, the trials, the test, the rivals and the verdict."""
+"""The explanation of one edit: the proposal, the trials, the test, the rivals and the verdict."""
 
 from simledger.events.core import LlmCalled
 from simledger.events.event import Record

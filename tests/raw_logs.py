@@ -25,7 +25,7 @@ def write_chained(path, events):
 
 
 def forge(path, seq, /, **changes):
-    """Change one event's data, and mend the chain."""
+    """Change one event's data, and fix the chain."""
     events = read(path)
     events[seq]["data"].update(changes)
     write_chained(path, events)

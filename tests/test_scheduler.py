@@ -340,7 +340,7 @@ def test_one_method_can_fold_several_types_and_keys_can_be_tuples():
 
 
 @pytest.mark.parametrize(
-    ("slip", "words"),
+    ("mistake", "words"),
     [
         (lambda run: sys.exit(), "cannot exit"),
         (lambda run: run.gather([run.seed]), r"\*branches"),
@@ -351,13 +351,13 @@ def test_one_method_can_fold_several_types_and_keys_can_be_tuples():
         (lambda run: run.chat("x", parse=float), "invalid"),
     ],
 )
-def test_a_slip_in_a_scenario_names_its_fix(slip, words):
+def test_a_mistake_in_a_scenario_names_its_fix(mistake, words):
     @scenario(rules=lambda request: "nan")
-    async def slipping(run):
-        await slip(run)
+    async def mistaken(run):
+        await mistake(run)
 
     with pytest.raises(simledger.ScenarioFailed, match=words):
-        simledger.record(slipping)
+        simledger.record(mistaken)
 
 
 def test_a_model_function_cannot_change_the_logged_request():

@@ -21,7 +21,7 @@ from simledger.cli.displays import (
 from simledger.cli.options import Format, models_from
 from simledger.cli.study_displays import StudyFormat, say_audit, say_estimate
 from simledger.cli.studying import study_progress
-from simledger.cli.terminal import beside_a_program, progress, say, say_json, say_table
+from simledger.cli.terminal import progress, say, say_json, say_table, stderr_if_program
 from simledger.events.core import OutputWritten
 from simledger.events.errors import BadInput
 from simledger.replay.forks import ForkEstimate
@@ -51,13 +51,13 @@ def replay(
             raise BadInput("--out and --output are for one log. Name one of the study's runs.")
         with redirect_stdout(sys.stderr):
             audit = replay_study(study, scenario, command=command)
-        with beside_a_program(command):
+        with stderr_if_program(command):
             _end_audit(study, audit, "replay to the same bytes, with no model called", format)
     with redirect_stdout(sys.stderr):
         replayed = api.replay(
             run, scenario, store=store, out=out, command=command, output=output or ()
         )
-    with beside_a_program(command):
+    with stderr_if_program(command):
         if format is Format.JSON:
             say_json(replayed.summary() | {"identical": True})
             return
@@ -173,7 +173,7 @@ def label(
     ask: Annotated[str, Option(metavar="TEXT", help="The question about each call.")],
     model: Annotated[str, Option("--model", metavar="NAME", help="The model that labels.")],
     choices: Annotated[
-        str | None, Option(metavar="yes,no", help="The answers allowed. Else free text.")
+        str | None, Option(metavar="yes,no", help="The answers allowed. Default: free text.")
     ] = None,
     where: Annotated[str, Option(metavar="SQL", help="A condition on the calls view.")] = "true",
     show: Annotated[

@@ -31,7 +31,8 @@ def _option(flag: str, metavar: str, help: str) -> Any:
 
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A name in the store, or a path.")]
 StoreFlag = Annotated[
-    Path | None, _option("--store", "DIR", "The folder of runs. Else SIMLEDGER_STORE, else ./runs.")
+    Path | None,
+    _option("--store", "DIR", "The folder of runs. Default: $SIMLEDGER_STORE, or ./runs."),
 ]
 FormatFlag = Annotated[Format, Option("--format", case_sensitive=False, help="How to print.")]
 ScenarioFlag = Annotated[
@@ -57,13 +58,18 @@ CommandArgument = Annotated[
 OutputFlag = Annotated[
     list[Path] | None, _option("--output", "FILE", "A file that the program writes, to compare.")
 ]
-WorkersFlag = Annotated[int | None, _option("--workers", "N", "Cells at once. Else one a core.")]
+WorkersFlag = Annotated[
+    int | None, _option("--workers", "N", "How many cells run at once. Default: one for each core.")
+]
 ClusterFlag = Annotated[
     str | None, _option("--cluster", "ADDRESS", "Run the cells on this Dask scheduler.")
 ]
 OrderFlag = Annotated[
     ReplyOrder | None,
-    Option(case_sensitive=False, help="In which replies reach the scenario. Else request."),
+    Option(
+        case_sensitive=False,
+        help="The order in which replies reach the scenario. Default: request.",
+    ),
 ]
 
 
@@ -82,7 +88,7 @@ def _options(
         bool, Option("--switch-endpoint", help="The same models are now at another endpoint.")
     ] = False,
     concurrency: Annotated[
-        int | None, _option("--concurrency", "N", "Calls in flight at each endpoint. Else 8.")
+        int | None, _option("--concurrency", "N", "Calls in flight at each endpoint. Default: 8.")
     ] = None,
     max_calls: Annotated[int | None, _option("--max-calls", "N", "Stop before call N + 1.")] = None,
     budget: Annotated[

@@ -35,7 +35,7 @@ def sql(
         Option("--run", metavar="RUN", help="Query only this run or study. May be repeated."),
     ] = None,
     format: Annotated[
-        RowFormat | None, Option(case_sensitive=False, help="Else by --out's suffix, else a table.")
+        RowFormat | None, Option(case_sensitive=False, help="Default: table, or --out's suffix.")
     ] = None,
     out: OutFlag = None,
     scenario: flags.ScenarioFlag = None,
@@ -111,7 +111,7 @@ def show(
     recorded = api.load(run, store=store)
     source = recorded.metadata and recorded.metadata.source
     noted = None if scenario or not source else source.projections
-    found = registry.scenario_at_hand(recorded, scenario)[0] if noted is None else None
+    found = registry.available_scenario(recorded, scenario)[0] if noted is None else None
     known = registry.projections_of(found)
     counts = {tag: len(seqs) for tag, seqs in recorded.index.seqs_by_type.items()}
     usage = recorded.view(Usage).state()

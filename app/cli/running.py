@@ -8,7 +8,7 @@ from simledger import api
 from simledger.cli import options as flags
 from simledger.cli.displays import say_fork_estimate, say_outcome
 from simledger.cli.options import Format, models_from, settings_from, split
-from simledger.cli.terminal import beside_a_program, progress
+from simledger.cli.terminal import progress, stderr_if_program
 from simledger.events.errors import BadInput
 
 
@@ -17,7 +17,7 @@ def run(
     options: dict[str, Any],
     scenario: Annotated[str, Argument(help="An installed scenario's name, or a .py file.")],
     name: flags.NameFlag = None,
-    seed: Annotated[int, Option(metavar="N", help="Every draw derives from it.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="Seeds every random draw.")] = 0,
     set_: flags.SetFlag = None,
     config: flags.ConfigFlag = None,
     model: flags.ModelFlag = None,
@@ -50,7 +50,7 @@ def exec_(
     name: flags.NameFlag = None,
     seed: Annotated[
         int | None,
-        Option(metavar="N", help="Its unseeded draws derive from this. Else one is drawn."),
+        Option(metavar="N", help="Seeds the program's random draws. Default: a new seed."),
     ] = None,
     model: flags.ModelFlag = None,
     output: flags.OutputFlag = None,
@@ -58,7 +58,7 @@ def exec_(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Record any program that asks a model, unchanged."""
-    with beside_a_program(command):
+    with stderr_if_program(command):
         recorded = api.exec_(
             command,
             seed=seed,
@@ -96,7 +96,7 @@ def resume(
             store=store,
             **options,
         )
-    with beside_a_program(command):
+    with stderr_if_program(command):
         say_outcome(resumed, format)
 
 
@@ -148,7 +148,7 @@ def fork(
             store=store,
             **options,
         )
-    with beside_a_program(command):
+    with stderr_if_program(command):
         (say_fork_estimate if dry_run else say_outcome)(forked, format)
 
 

@@ -51,7 +51,7 @@ def write_results(study: Study, rows: Sequence[Row], format: StudyFormat, out: P
                     redirect_stdout(stack.enter_context(out.open("w", -1, "utf-8")))
                 )
             _print(study, rows, format)
-    if is_bare or out:  # the gaps must not go unseen
+    if is_bare or out:  # the user would otherwise miss the notes under the table
         for caveat in presentation.caveats_of(study, rows):
             print(printable(caveat), file=sys.stderr)
 
@@ -67,7 +67,7 @@ def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
     ]
     say_table([*lines, {"condition": "total", "model": "", "seeds": ""} | _cost(estimate)])
     for problem in dict.fromkeys(row.problem for row in estimate.conditions if row.problem):
-        say(f"A rehearsal with the rule-based players gave no estimate. {problem}", "red")
+        say(f"The dry run with the rule-based players gave no estimate. {problem}", "red")
     say(
         f"No server was asked. The counts come from {estimate.basis}, "
         f"at {BYTES_PER_TOKEN} bytes a token."
@@ -136,23 +136,23 @@ def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
     if format is StudyFormat.LATEX:
         print(printable(documents.latex(study, rows)), end="")
         return
-    sheet = presentation.sheet_of(study, rows)
+    table = presentation.results_table_of(study, rows)
     if format is StudyFormat.JSON:
         about = {"study": study.name, "scenario": study.scenario, "status": study.status}
         about |= {"model": study.models, "head": study.head}
-        parts = {"cost": study.cost, "notes": sheet.notes, "results": rows, "cells": study.cells}
+        parts = {"cost": study.cost, "notes": table.notes, "results": rows, "cells": study.cells}
         say_json(about | parts)
         return
-    say(sheet.title, "bold")
-    lines = [dict(zip(sheet.columns, row, strict=True)) for row in sheet.rows]
+    say(table.title, "bold")
+    lines = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
     for measure in dict.fromkeys(row.measure for row in rows):
         own = [line for line in lines if line["measure"] == measure]
-        shown = [n for n in sheet.columns[2:] if any(line[n] != presentation.NONE for line in own)]
+        shown = [n for n in table.columns[2:] if any(line[n] != presentation.NONE for line in own)]
         heading = f"measure {measure}" if measure in shown else measure  # one may be called p
         say()
         say_table([{heading: line["condition"]} | {n: line[n] for n in shown} for line in own])
     say()
-    for note in sheet.notes:
+    for note in table.notes:
         say(note)
     say(f"{sum(cell.calls for cell in study.cells):,} calls, {dollars(study.cost)}")
     say(f"head {study.head}")

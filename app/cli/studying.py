@@ -27,7 +27,7 @@ from simledger.studies.sweeping import StudyStopped
 
 TableFormatFlag = Annotated[
     StudyFormat | None,
-    Option("--format", case_sensitive=False, help="Else by --out's suffix, else text."),
+    Option("--format", case_sensitive=False, help="Default: text, or --out's suffix."),
 ]
 OutFlag = Annotated[Path | None, Option("--out", metavar="FILE", help="Write the table here.")]
 
@@ -44,7 +44,8 @@ def sweep(
     workers: flags.WorkersFlag = None,
     cluster: flags.ClusterFlag = None,
     name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The study's name. Else its file's.")
+        str | None,
+        Option("--name", metavar="NAME", help="The study's name. Default: its file's name."),
     ] = None,
     seeds: Annotated[
         str | None, Option(metavar="1-5,42", help="In place of the file's seeds.")
@@ -106,7 +107,7 @@ def sweep(
         raise
     write_results(swept, swept.rows(), chosen, out)
     if "failed" in swept.progress:
-        print("Mend the cause, then sweep again with --retry-failed.", file=sys.stderr)
+        print("Fix the cause, then sweep again with --retry-failed.", file=sys.stderr)
     raise Exit(0 if swept.status == "finished" else 1)
 
 

@@ -146,7 +146,7 @@ def progress(*, is_shown: bool = True) -> AbstractContextManager[Callable[[Meter
     return status_line(describe) if is_shown else nullcontext(lambda _: None)
 
 
-def beside_a_program(command: object) -> AbstractContextManager[object]:
+def stderr_if_program(command: object) -> AbstractContextManager[object]:
     """A recorded program's stdout is its own, so simledger then speaks on stderr."""
     return redirect_stdout(sys.stderr) if command else nullcontext()
 

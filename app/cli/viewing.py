@@ -26,13 +26,14 @@ class ImageFormat(StrEnum):
 def figures(
     run: SubjectArgument,
     names: Annotated[
-        list[str] | None, Argument(metavar="[FIGURE]...", help="Only these. Else all of them.")
+        list[str] | None, Argument(metavar="[FIGURE]...", help="Only these. Default: all.")
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="The folder to write to. Else RUN-figures.")
+        Path | None, Option(metavar="DIR", help="The folder to write to. Default: RUN-figures.")
     ] = None,
     format: Annotated[
-        list[ImageFormat] | None, Option(case_sensitive=False, help="Else svg. May be repeated.")
+        list[ImageFormat] | None,
+        Option(case_sensitive=False, help="Default: svg. May be repeated."),
     ] = None,
     scenario: flags.ScenarioFlag = None,
     store: flags.StoreFlag = None,
@@ -48,7 +49,7 @@ def figures(
 
 def report(
     run: SubjectArgument,
-    out: Annotated[Path | None, Option(metavar="F.html", help="Else RUN.html.")] = None,
+    out: Annotated[Path | None, Option(metavar="F.html", help="Default: RUN.html.")] = None,
     scenario: flags.ScenarioFlag = None,
     store: flags.StoreFlag = None,
 ) -> None:
@@ -61,10 +62,10 @@ def report(
 def view(
     runs: Annotated[
         list[str] | None,
-        Argument(metavar="[RUN]...", help="Only these names or paths. Else the whole store."),
+        Argument(metavar="[RUN]...", help="Only these runs. Default: the whole store."),
     ] = None,
     port: Annotated[
-        int | None, Option(metavar="N", min=0, max=65535, help="Else 7373, or any that is free.")
+        int | None, Option(metavar="N", min=0, max=65535, help="Default: 7373 if it is free.")
     ] = None,
     scenario: flags.ScenarioFlag = None,
     store: flags.StoreFlag = None,

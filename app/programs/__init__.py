@@ -1,1 +1,1 @@
-"""Recording an outside program, unchanged. `docs/programs.md` is the manual; start at `code.py`."""
+"""Recording an outside program, unchanged. Start at `program.py`, or `docs/programs.md`."""

@@ -63,7 +63,7 @@ class Child:
             time.sleep(max(0.0, since + _GAP_S - time.monotonic()))
             return
         # A program that always computes must not hold up every reply for long.
-        patience_s = _SETTLE_CPU_S if self._times_busy < 2 else _BUSY_SETTLE_CPU_S
+        cpu_allowed_s = _SETTLE_CPU_S if self._times_busy < 2 else _BUSY_SETTLE_CPU_S
         cpu_before, check_at = None, time.monotonic() + _BUSY_SETTLE_CPU_S / 2
         # Twice, since one thread can wake another between the readings of the two.
         while self._is_running() or self._is_running():
@@ -71,7 +71,7 @@ class Child:
             if (now := time.monotonic()) > check_at:
                 check_at, cpu_s = now + _BUSY_SETTLE_CPU_S, self.cpu_s()
                 cpu_before = cpu_s if cpu_before is None else cpu_before
-                if cpu_s - cpu_before > patience_s or now > since + _SETTLE_S:
+                if cpu_s - cpu_before > cpu_allowed_s or now > since + _SETTLE_S:
                     self._times_busy += 1
                     return
         self._times_busy = 0
@@ -138,14 +138,14 @@ def _family(pid: int) -> list[psutil.Process]:
 
 def _kill(pid: int | None, token: str) -> None:
     """A process whose parent has gone is known by the run's token in its environment."""
-    doomed = []
+    targets = []
     with suppress(psutil.Error):
-        doomed = _family(pid) if pid else []
+        targets = _family(pid) if pid else []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if process.environ().get(TOKEN_VARIABLE) == token:
-                doomed.append(process)
-    for process in doomed:
+                targets.append(process)
+    for process in targets:
         with suppress(psutil.Error):
             process.kill()
 

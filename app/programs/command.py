@@ -16,7 +16,7 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")  # `${name}` is a shell'
 
 @dataclass(frozen=True)
 class Command:
-    """It never comes from a log. `outputs` are files that it writes, which a replay compares."""
+    """Always given by the user, never by a log. `outputs` are files for a replay to compare."""
 
     arguments: tuple[str, ...]
     outputs: tuple[str, ...] = ()

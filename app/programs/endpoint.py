@@ -23,7 +23,7 @@ from simledger.engine.gateway.transport import parsed
 from simledger.events.chain import MAX_LINE_BYTES
 from simledger.events.core import Exchange
 from simledger.events.event import TAG
-from simledger.programs.script import RESERVED_TAGS
+from simledger.programs.expected import RESERVED_TAGS
 
 _PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "x-title", "http-referer")
 _BACKLOG = 4096

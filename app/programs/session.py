@@ -1,7 +1,7 @@
 """One pass of a program over a log.
 
-Its requests go to the gateway as they come. Replies are logged and let go one at a time, each once
-the program has finished with the last. While recorded lines remain, they go in the log's order.
+Its requests go to the gateway as they come. Replies are logged and delivered one at a time, each
+once the program has finished with the last. While recorded lines remain, the log gives the order.
 """
 
 import os
@@ -19,7 +19,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from simledger.engine import global_random
-from simledger.engine.calls import UnusableWatch, call_event
+from simledger.engine.calls import UnusableMonitor, call_event
 from simledger.engine.execute import halting, write_opening
 from simledger.engine.gateway import apis
 from simledger.engine.gateway.failures import warn
@@ -50,11 +50,11 @@ from simledger.events.writer import LogWriter, Mismatch
 from simledger.programs.child import TOKEN_VARIABLE, Child
 from simledger.programs.command import Command, digest_of_file, written_at
 from simledger.programs.endpoint import Emitted, Endpoint, Incoming, Results
-from simledger.programs.script import KeysNamed, Script, Step, key_of_event, likely_cause
+from simledger.programs.expected import ExpectedSteps, KeysNamed, Step, key_of_event, likely_cause
 from simledger.replay.differences import line_diff
 
 MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
-PATIENCE_S = 1.0  # with the program idle, before it stops waiting for what only helps the order
+IDLE_TIMEOUT_S = 1.0  # with the program idle, before it relaxes the order of replies
 _IDLE_CPU_SHARE = 0.02
 _MAX_REPORTING_S = 2.0  # for which the events that follow one reply may hold up the next
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
@@ -71,7 +71,7 @@ _ADVICE = (
 
 
 @dataclass(eq=False)
-class Held:
+class Pending:
     """A request of the program's, from its arrival until its reply is logged."""
 
     incoming: Incoming
@@ -86,15 +86,15 @@ class Session:
     ) -> None:
         self._started, self._command = started, command
         self._writer, self._gateway = writer, gateway
-        self._script = Script(writer.recorded())
+        self._expected = ExpectedSteps(writer.recorded())
         self._prompts = Prompts(writer, with_deltas=True)
-        self._watch = UnusableWatch.of(gateway.router, writer) if gateway else None
+        self._monitor = UnusableMonitor.of(gateway.router, writer) if gateway else None
         self._inbox: SimpleQueue[Incoming | Emitted | Results | Call | int] = SimpleQueue()
-        self._held: dict[int, Held] = {}  # by the id of each, in the order of arrival
-        self._by_step: dict[Step, Held] = {}
-        self._by_call: dict[tuple[str, int], Held] = {}
-        self._unsent: deque[Held] = deque()
-        self._ready: deque[Held] = deque()
+        self._pending: dict[int, Pending] = {}  # by the id of each, in the order of arrival
+        self._by_step: dict[Step, Pending] = {}
+        self._by_call: dict[tuple[str, int], Pending] = {}
+        self._unsent: deque[Pending] = deque()
+        self._ready: deque[Pending] = deque()
         self._unanswered: list[Incoming] = []  # those that the program gave up on when recorded
         self._events: dict[int, Emitted] = {}  # by the id of each, in the order of arrival
         self._events_by_key: defaultdict[str, deque[int]] = defaultdict(deque)
@@ -123,7 +123,7 @@ class Session:
                 try:
                     self._follow_the_log()
                     if self._gateway and self._writer.upcoming is None:
-                        self._go_on(self._gateway)
+                        self._record_the_rest(self._gateway)
                     self._wait_for_the_end()
                 except BaseException:
                     if isinstance(self._writer.halted_by, KeyboardInterrupt):
@@ -137,11 +137,11 @@ class Session:
 
     def _log_key_variables(self) -> set[str]:
         """Gives the variables that are to hold the run's token in place of a key."""
-        log, given = self._script.log, set[str]()
+        log, given = self._expected.log, set[str]()
         if self._gateway:
             given = self._gateway.router.key_variables() & os.environ.keys() - set(_SDK_KEYS)
         named = next((record.data for record in log.events(KeysNamed)), None)
-        if given and not (named or self._script.steps or self._is_whole):
+        if given and not (named or self._expected.steps or self._is_whole):
             named = KeysNamed(tuple(sorted(given)))
         if named:
             self._writer.declare_shape(named.tag, shape_of(KeysNamed))
@@ -183,7 +183,7 @@ class Session:
         }
 
     def _read_journal(self, gateway: Gateway) -> None:
-        logged = {(step.key, step.sample) for step in self._script.steps}
+        logged = {(step.key, step.sample) for step in self._expected.steps}
         for key, sample in logged:
             self._next_sample[key] = max(self._next_sample.get(key, 0), sample + 1)
         for entry in gateway.unlogged():
@@ -201,141 +201,143 @@ class Session:
     # While recorded lines remain
 
     def _follow_the_log(self) -> None:
-        steps = self._script.steps
+        steps = self._expected.steps
         while steps:
             step = steps[0]
             if self._events_by_key.get(step.key):
-                self._script.unclaimed[step.key].remove(step)
+                self._expected.unclaimed[step.key].remove(step)
                 self._log_event(self._events.pop(self._events_by_key[step.key].popleft()))
             elif step.abandoned:  # the program never waited for it, and may not even send it
                 self._log_recorded(step, self._by_step.get(step))
-            elif (held := self._held_for(step)) and (self._seen >= step.seen or self._is_stuck()):
-                self._log_recorded(step, held)
+            elif (pending := self._request_for(step)) and (
+                self._seen >= step.seen or self._is_stuck()
+            ):
+                self._log_recorded(step, pending)
             else:
                 self._wait_for(step)
                 continue
             steps.popleft()
 
-    def _held_for(self, step: Step) -> Held | None:
-        """Among equal requests, that of the same task. A task may also have another's turn."""
+    def _request_for(self, step: Step) -> Pending | None:
+        """The waiting request for a logged call: the same task's, or failing that any equal one."""
         if step in self._by_step:
             return self._by_step[step]
-        tasks = {other.task for other in self._script.unclaimed[step.key]}
-        for held in self._held.values():
-            is_free = held.key == step.key and held.step is None
-            if is_free and (held.incoming.task not in tasks or self._is_stuck()):
-                return self._claim(held, step)
-        for later, held in self._by_step.items() if self._is_stuck() else ():
-            if held.key == step.key and not held.incoming.has_begun:
-                self._script.unclaimed[step.key].append(later)
+        tasks = {other.task for other in self._expected.unclaimed[step.key]}
+        for pending in self._pending.values():
+            is_free = pending.key == step.key and pending.step is None
+            if is_free and (pending.incoming.task not in tasks or self._is_stuck()):
+                return self._claim(pending, step)
+        for later, pending in self._by_step.items() if self._is_stuck() else ():
+            if pending.key == step.key and not pending.incoming.has_begun:
+                self._expected.unclaimed[step.key].append(later)
                 del self._by_step[later]
-                return self._claim(held, step)
+                return self._claim(pending, step)
         return None
 
-    def _claim(self, held: Held, step: Step) -> Held:
-        self._script.unclaimed[step.key].remove(step)
-        held.step, self._by_step[step] = step, held
-        if held.incoming.params.get("stream"):
-            self._begin_stream(held, self._script.response(step).http)
-        return held
+    def _claim(self, pending: Pending, step: Step) -> Pending:
+        self._expected.unclaimed[step.key].remove(step)
+        pending.step, self._by_step[step] = step, pending
+        if pending.incoming.params.get("stream"):
+            self._begin_stream(pending, self._expected.response(step).http)
+        return pending
 
-    def _begin_stream(self, held: Held, http: Exchange) -> None:
+    def _begin_stream(self, pending: Pending, http: Exchange) -> None:
         """The program may act on a stream's first chunks before its turn comes."""
-        if http.content_type == apis.EVENT_STREAM and not held.incoming.has_begun:
-            held.incoming.send(apis.split_stream(http.api, http.body)[0])
+        if http.content_type == apis.EVENT_STREAM and not pending.incoming.has_begun:
+            pending.incoming.send(apis.split_stream(http.api, http.body)[0])
 
     def _wait_for(self, step: Step) -> None:
         if self._status is not None and self._inbox.empty():
             self._diverge(f"ends with status {self._status} before that", step.seq)
-        if self._held and self._idle_s() > MAX_HOLD_S:
+        if self._pending and self._idle_s() > MAX_HOLD_S:
             waits = f"has waited {MAX_HOLD_S:.0f} s for other replies without making that request"
-            strange = (h for h in self._unsent if not self._script.unclaimed.get(h.key))
-            if held := next((held for held in strange if held.step is None), None):
-                self._refuse_request(held.incoming)
+            strange = (h for h in self._unsent if not self._expected.unclaimed.get(h.key))
+            if pending := next((pending for pending in strange if pending.step is None), None):
+                self._refuse_request(pending.incoming)
             self._diverge(waits, step.seq)
         self._take()
 
-    def _log_recorded(self, step: Step, held: Held | None) -> None:
-        response = self._script.response(step)
-        if held:
-            parts = held.incoming.messages, held.incoming.params, held.incoming.actor
+    def _log_recorded(self, step: Step, pending: Pending | None) -> None:
+        response = self._expected.response(step)
+        if pending:
+            parts = pending.incoming.messages, pending.incoming.params, pending.incoming.actor
         else:
-            parts = *self._script.request(step), self._script.log[step.seq].actor
+            parts = *self._expected.request(step), self._expected.log[step.seq].actor
         request = self._request(step.key, step.sample, response.http.api, parts[0], parts[1])
         if self._gateway:
             self._gateway.check(request, response, step.seq)
         self._log_call(request, response, parts[2])
-        if held:
+        if pending:
             del self._by_step[step]
-            self._let_go(held, response.http)
+            self._release(pending, response.http)
 
     # Past the last recorded line
 
-    def _go_on(self, gateway: Gateway) -> None:
-        while self._status is None or self._held or not self._inbox.empty():
+    def _record_the_rest(self, gateway: Gateway) -> None:
+        while self._status is None or self._pending or not self._inbox.empty():
             self._log_waiting_events()
             self._stop_if_killed(self._status)
             self._send(gateway)
-            if (held := self._next_ready()) is None:
+            if (pending := self._next_ready()) is None:
                 self._take()
                 continue
-            assert held.call and isinstance(held.call.request, RelayedRequest)
-            response: Any = gateway.finish(held.call)
+            assert pending.call and isinstance(pending.call.request, RelayedRequest)
+            response: Any = gateway.finish(pending.call)
             self._settle()
-            is_abandoned = self._status is not None or held.incoming.is_abandoned
+            is_abandoned = self._status is not None or pending.incoming.is_abandoned
             if is_abandoned:  # a killed program has not given up, and a resume must get this reply
                 self._stop_if_killed(self._child.status_once_settled())
-            http = replace(response.http, task=held.incoming.task, seen=self._seen)
+            http = replace(response.http, task=pending.incoming.task, seen=self._seen)
             response = replace(response, http=replace(http, abandoned=is_abandoned))
-            self._log_call(held.call.request, response, held.incoming.actor)
+            self._log_call(pending.call.request, response, pending.incoming.actor)
             self._writer.flush()  # or a resume could take another order, and pay for other requests
-            del self._by_call[held.call.request.id]
-            self._let_go(held, response.http)
+            del self._by_call[pending.call.request.id]
+            self._release(pending, response.http)
 
     def _send(self, gateway: Gateway) -> None:
         for _ in range(len(self._unsent)):
-            held = self._unsent.popleft()
-            incoming, kept = held.incoming, self._kept.get(held.key)
-            if held.step:
+            pending = self._unsent.popleft()
+            incoming, kept = pending.incoming, self._kept.get(pending.key)
+            if pending.step:
                 continue
             if not kept and self._history:  # nothing new is bought before the branch point
-                self._unsent.append(held)
+                self._unsent.append(pending)
                 continue
             if kept:
                 kept.remove(step := next((s for s in kept if s.task == incoming.task), kept[0]))
                 sample = step.sample
             else:
                 self._parent_order.clear()  # the fork has left its parent's path
-                sample = self._next_sample.get(held.key, 0)
-                self._next_sample[held.key] = sample + 1
+                sample = self._next_sample.get(pending.key, 0)
+                self._next_sample[pending.key] = sample + 1
             self._writer.refuse_secrets(incoming.content, "A request of the program")
             request = self._request(
-                held.key, sample, incoming.api, incoming.messages, incoming.params
+                pending.key, sample, incoming.api, incoming.messages, incoming.params
             )
             sent = {"content": incoming.content, "headers": incoming.headers, "stream": incoming}
-            held.call = Call(replace(request, task=incoming.task, **sent))
-            self._by_call[request.id] = held
-            gateway.start(held.call)
-            if not held.call.is_dispatched:
-                response: Any = held.call.response
-                self._begin_stream(held, response.http)
-                self._ready.append(held)
+            pending.call = Call(replace(request, task=incoming.task, **sent))
+            self._by_call[request.id] = pending
+            gateway.start(pending.call)
+            if not pending.call.is_dispatched:
+                response: Any = pending.call.response
+                self._begin_stream(pending, response.http)
+                self._ready.append(pending)
 
-    def _next_ready(self) -> Held | None:
+    def _next_ready(self) -> Pending | None:
         """A fork keeps to its parent's order for as long as the program allows it."""
         if not self._parent_order or any(h.call and h.call.error for h in self._ready):
             return self._ready.popleft() if self._ready else None
         step = self._parent_order[0]
-        held = self._by_call.get((step.key, step.sample))
-        if held and held in self._ready and (self._seen >= step.seen or self._is_stuck()):
-            self._ready.remove(held)
+        pending = self._by_call.get((step.key, step.sample))
+        if pending and pending in self._ready and (self._seen >= step.seen or self._is_stuck()):
+            self._ready.remove(pending)
             self._history.discard(self._parent_order.popleft())
-            return held
-        if held is None and (self._status is not None or (self._held and self._is_stuck())):
+            return pending
+        if pending is None and (self._status is not None or (self._pending and self._is_stuck())):
             if not self._history:
                 self._parent_order.clear()
             elif self._status is not None or self._idle_s() > (
-                PATIENCE_S * 3 if self._unsent else MAX_HOLD_S
+                IDLE_TIMEOUT_S * 3 if self._unsent else MAX_HOLD_S
             ):
                 raise Diverged(
                     "The program no longer makes its parent's requests before the branch point."
@@ -368,7 +370,9 @@ class Session:
             key = key_of_event(item.tag, item.actor, bytes(item.data))
             self._events[id(item)] = item
             self._events_by_key[key].append(id(item))
-            if self._is_whole and len(self._events_by_key[key]) > len(self._script.unclaimed[key]):
+            if self._is_whole and len(self._events_by_key[key]) > len(
+                self._expected.unclaimed[key]
+            ):
                 self._refuse_event(item)
         elif isinstance(item, Results):
             self._results |= item.values
@@ -379,22 +383,24 @@ class Session:
     @property
     def _is_whole(self) -> bool:
         """Whether the log has every call that the program will make."""
-        return self._script.log.ending is not None
+        return self._expected.log.ending is not None
 
     def _arrive(self, incoming: Incoming) -> None:
         key = digest_of(incoming.api.encode() + encode_sorted(incoming.body)).hex()
-        held, logged = Held(incoming, key), self._script.unclaimed.get(key) or []
+        pending, logged = Pending(incoming, key), self._expected.unclaimed.get(key) or []
         self._seen += 1
-        self._held[id(held)] = held
+        self._pending[id(pending)] = pending
         if step := next((step for step in logged if step.task == incoming.task), None):
-            self._claim(held, step)
+            self._claim(pending, step)
             if step.abandoned:
                 self._unanswered.append(incoming)
-            if step.abandoned and (not self._script.steps or step.seq < self._script.steps[0].seq):
-                del self._held[id(held)], self._by_step[step]  # it is in the log already
+            if step.abandoned and (
+                not self._expected.steps or step.seq < self._expected.steps[0].seq
+            ):
+                del self._pending[id(pending)], self._by_step[step]  # it is in the log already
         elif not self._is_whole:
-            self._unsent.append(held)
-        elif len(logged) < sum(h.key == key and h.step is None for h in self._held.values()):
+            self._unsent.append(pending)
+        elif len(logged) < sum(h.key == key and h.step is None for h in self._pending.values()):
             self._refuse_request(incoming)
 
     def _request(
@@ -412,9 +418,9 @@ class Session:
             self._log_embeddings(request, response, actor)
             return
         assert isinstance(response, Response)
-        if self._watch:  # a program may want a cut reply, so only refusals count
+        if self._monitor:  # a program may want a cut reply, so only refusals count
             is_fault = response.outcome in ("refused", "rejected")
-            self._watch.note(request.role, response.outcome if is_fault else None, response.text)
+            self._monitor.note(request.role, response.outcome if is_fault else None, response.text)
         prompt = self._prompts.add(request.messages, actor)[1] if request.messages else None
         event = call_event(request, response, response.outcome, prompt, None)
         self._writer.write(event, actor, (prompt,) if prompt else ())
@@ -452,34 +458,34 @@ class Session:
     def _settle(self) -> None:
         if self._last and self._status is None:
             incoming, since = self._last
-            incoming.is_written.wait(PATIENCE_S)
+            incoming.is_written.wait(IDLE_TIMEOUT_S)
             self._child.settle(since)
             deadline = time.monotonic() + _MAX_REPORTING_S
             while self._endpoint.has_woken_the_program() and time.monotonic() < deadline:
                 self._child.settle(time.monotonic())
             self._last = None
 
-    def _let_go(self, held: Held, http: Exchange) -> None:
-        del self._held[id(held)]
+    def _release(self, pending: Pending, http: Exchange) -> None:
+        del self._pending[id(pending)]
         if http.abandoned:
-            self._unanswered.append(held.incoming)
+            self._unanswered.append(pending.incoming)
         else:
             self._settle()
-            held.incoming.finish(http)
+            pending.incoming.finish(http)
             self._active_at = time.monotonic()
-            self._last = held.incoming, self._active_at
+            self._last = pending.incoming, self._active_at
 
     def _idle_s(self) -> float:
         """How long the program has neither computed nor sent anything."""
         now, (checked_at, before_s) = time.monotonic(), self._cpu
-        if now - max(checked_at, self._active_at) > PATIENCE_S / 4:
+        if now - max(checked_at, self._active_at) > IDLE_TIMEOUT_S / 4:
             self._cpu = now, (cpu_s := self._child.cpu_s())
             if cpu_s - before_s > _IDLE_CPU_SHARE * (now - checked_at) + 0.01:
                 self._active_at = now
         return now - self._active_at
 
     def _is_stuck(self) -> bool:
-        return self._status is not None or self._idle_s() > PATIENCE_S
+        return self._status is not None or self._idle_s() > IDLE_TIMEOUT_S
 
     def _wait_for_the_end(self) -> None:
         while self._status is None or not self._inbox.empty():
@@ -511,7 +517,7 @@ class Session:
 
     def _log_outputs(self, before: dict[str, int | None]) -> None:
         """A log never names a file to read, so only the outputs that the user names are read."""
-        logged = [record.data for record in self._script.log.events(OutputWritten)]
+        logged = [record.data for record in self._expected.log.events(OutputWritten)]
         written: dict[str, OutputWritten] = {}
         for path, time_before in before.items():
             if written_at(path) in (None, time_before):
@@ -524,21 +530,23 @@ class Session:
             self._writer.write(written.get(output.name, output))
 
     def _refuse_request(self, incoming: Incoming) -> None:
-        seq, difference = self._script.difference(incoming.task, incoming.messages, incoming.params)
+        seq, difference = self._expected.difference(
+            incoming.task, incoming.messages, incoming.params
+        )
         self._diverge(f"makes a request that is not in the log. {difference}", seq)
 
     def _refuse_event(self, event: Emitted) -> None:
-        due = (s for s in self._script.steps if s.key.startswith(f"{event.tag} "))
+        due = (s for s in self._expected.steps if s.key.startswith(f"{event.tag} "))
         step = next(due, None)
         made = encode({"hash": "", "actor": event.actor, "data": event.data})
         difference = ""
         if step:
-            logged = self._script.log[step.seq]
+            logged = self._expected.log[step.seq]
             diff = line_diff(encode({"hash": "", "actor": logged.actor, "data": logged.data}), made)
             difference = f" The log has -, and it now emits +:\n{diff}{likely_cause(diff)}"
-        seq = step.seq if step else len(self._script.log) - 1
+        seq = step.seq if step else len(self._expected.log) - 1
         self._diverge(f"emits a {event.tag} that is not in the log.{difference}", seq)
 
     def _diverge(self, does: str, seq: int) -> None:
-        line = next(self._script.log.lines([seq]))
+        line = next(self._expected.log.lines([seq]))
         self._writer.halt(Mismatch(line, does.removesuffix("."), advice=_ADVICE))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 from simledger.events.errors import SimledgerError
-from simledger.reporting.faults import in_words
+from simledger.reporting.errors import in_words
 from simledger.reporting.theme import THEME
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from simledger.events.core import LlmCalled
 from simledger.events.errors import SimledgerError
 from simledger.events.shared import AdviceAdopted, AgentBorn, DecisionMade, EditAdopted
 from simledger.projections.usage import Usage
-from simledger.registry import ScenarioName, scenario_at_hand, with_projections
+from simledger.registry import ScenarioName, available_scenario, with_projections
 from simledger.replay.checks import verify_run
 from simledger.replay.decisions import reversal_of
 from simledger.replay.differences import flattened
@@ -26,7 +26,7 @@ from simledger.replay.store import RunName, StorePath
 from simledger.replay.why import explain
 from simledger.reporting import study_figures
 from simledger.reporting.drawing import Figure, FigureFailed
-from simledger.reporting.faults import blaming
+from simledger.reporting.errors import user_code
 from simledger.reporting.html import environment
 from simledger.reporting.values import brief
 from simledger.studies import Study, open_run_or_study
@@ -44,7 +44,7 @@ class RunSubject:
     @classmethod
     def of(cls, run: Recording, given: ScenarioName | None) -> "RunSubject":
         len(run)  # checks the chain, so that damage is not blamed on a figure
-        scenario, why_not = scenario_at_hand(run, given)
+        scenario, why_not = available_scenario(run, given)
         return cls(with_projections(copy(run), scenario), scenario, why_not)  # for a figure's SQL
 
     @property
@@ -63,7 +63,7 @@ class RunSubject:
         """As given, and with what the scenario chose for those left unset."""
         given, chosen = self.run.started.config, dict[str, Any]()
         if self.scenario and self.scenario.settings_in_force:
-            with suppress(SimledgerError), blaming("Its settings"):  # they then show as unset
+            with suppress(SimledgerError), user_code("Its settings"):  # they then show as unset
                 chosen |= self.scenario.settings_in_force(self.run)
         return {key: chosen.get(key) if value is None else value for key, value in given.items()}
 
@@ -100,7 +100,7 @@ class RunSubject:
     def explain(self, seq: int) -> Explanation:
         """If that fails, the explanation says why, so that the rest of a page still shows."""
         try:
-            with blaming("Its explanation"):
+            with user_code("Its explanation"):
                 return explain(self.run, seq, self.scenario.explanations if self.scenario else {})
         except SimledgerError as error:
             return Explanation(seq, f"This event cannot be explained. {error}", ())
@@ -108,7 +108,7 @@ class RunSubject:
     def report(self) -> str:
         run, scenario = self.run, self.scenario
         # The reason in full names a local path, and a report is made to be sent.
-        why_not = None if scenario else "The scenario's code was not at hand."
+        why_not = None if scenario else "The scenario's code was not available."
         adoptions = list(self._adoptions())
         return _rendered(
             "run_report.html",
@@ -154,7 +154,7 @@ class StudySubject:
 
     def tables(self) -> dict[str, Any]:
         """What the report and the viewer's page both show."""
-        from simledger.studies.presentation import sheet_of
+        from simledger.studies.presentation import results_table_of
 
         configs = [condition.config for condition in self.study.conditions]
         shared = {k: v for k, v in configs[0].items() if all(c.get(k) == v for c in configs)}
@@ -163,8 +163,8 @@ class StudySubject:
             | {key: value for key, value in each.config.items() if key not in shared}
             for each in self.study.conditions
         }
-        sheet = sheet_of(self.study)
-        return {"study": self.study, "sheet": sheet, "shared": shared, "conditions": conditions}
+        table = results_table_of(self.study)
+        return {"study": self.study, "table": table, "shared": shared, "conditions": conditions}
 
     def report(self) -> str:
         return _rendered("study_report.html", self, **self.tables())

@@ -6,9 +6,9 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.events.errors import DamagedLog, Diverged
-from simledger.programs.code import Program
 from simledger.programs.command import Command
-from simledger.registry import ScenarioName, find_beside, scenario_at_hand, scenario_of
+from simledger.programs.program import Program
+from simledger.registry import ScenarioName, available_scenario, find_beside, scenario_of
 from simledger.replay import runner
 from simledger.replay.checks import Check, head_check, verify_run
 from simledger.replay.labels import labellings_of
@@ -62,7 +62,7 @@ def verify_study(
     given = _given(study, scenario)
 
     def verify(run: Recording) -> list[Check]:
-        found, why_not = scenario_at_hand(run, given)
+        found, why_not = available_scenario(run, given)
         invariants = found.invariants if found else ()
         return verify_run(
             run.reread(cached=False, may_be_cut=True), invariants, why_not, None

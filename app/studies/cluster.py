@@ -16,9 +16,9 @@ from simledger.definition import Scenario
 from simledger.engine.gateway.limiter import RemoteLimiter
 from simledger.events.errors import BadInput, SimledgerError
 from simledger.programs.command import Command
+from simledger.studies.cell_task import CellTask, Outcome, perform
 from simledger.studies.executors import INTERRUPTED, MAX_WORKERS, Executor, Link, interrupting
 from simledger.studies.manifest import StudyFolder
-from simledger.studies.tasks import CellTask, Outcome, perform
 from simledger.studies.transfer import Files, files_in, receive, unpack
 
 try:
@@ -30,7 +30,7 @@ except ImportError:
 
 dask: Any = distributed  # its interface has no types
 
-_CONNECT_S, _POLL_S, _LAST_WORDS_S = 10, 0.5, 15
+_CONNECT_S, _POLL_S, _SHUTDOWN_S = 10, 0.5, 15
 _HEARTBEAT_S, _SILENCE_S = 5, 120  # a cell that hears nothing for so long has lost its sweep
 _STOP, _END = "stop", "end"
 _LOST = Outcome("lost", "Its worker was lost.")
@@ -105,9 +105,9 @@ class Cluster(Executor):
                 return _LOST, {}
         if not future.done():
             channel.send(_STOP)
-        result: tuple[Outcome, Files] = future.result(timeout=_LAST_WORDS_S)
+        result: tuple[Outcome, Files] = future.result(timeout=_SHUTDOWN_S)
         if result[0] != _LOST:
-            channel.has_ended.wait(_LAST_WORDS_S)  # for the bills that are still on their way
+            channel.has_ended.wait(_SHUTDOWN_S)  # for the bills that are still on their way
         return result
 
     def _after_failure(self, ticket: Any, error: Exception) -> Outcome:
@@ -139,7 +139,7 @@ class _Channel:
 
     def close(self) -> None:
         self.send(_END)
-        self._sender.join(_LAST_WORDS_S)
+        self._sender.join(_SHUTDOWN_S)
         with suppress(Exception):
             self._inbox.put(pickle.dumps([_END]))  # wakes this end's own receiver
 

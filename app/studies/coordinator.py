@@ -16,10 +16,10 @@ from simledger.engine.gateway.options import Meter, Options
 from simledger.events.errors import SimledgerError
 from simledger.replay import runner
 from simledger.studies import history
+from simledger.studies.cell_task import CellTask, Outcome
 from simledger.studies.executors import INTERRUPTED, Executor, Link
 from simledger.studies.manifest import Account, Cell, Progress, StudyFolder
 from simledger.studies.planning import Plan
-from simledger.studies.tasks import CellTask, Outcome
 
 _TICK_S = 0.1
 _MAX_LOSSES = 3  # a cell that loses this many workers is probably what kills them
@@ -88,7 +88,7 @@ class Coordinator:
     def run(
         self, cells: Iterable[Cell], progress: Progress, show: Callable[[Progress], None]
     ) -> str | None:
-        """Give each cell its turn. Returns why the study stopped short, if it did."""
+        """Run the cells. Returns why the study stopped short, if it did."""
         self._waiting.extend(cells)
         self._progress, self._thread = progress, EventLoopThread()
         try:
@@ -140,7 +140,7 @@ class Coordinator:
         return None
 
     def _before_granting(self) -> None:
-        """Note it first, in case this process dies while the cell is away."""
+        """Save what remote cells have reserved, in case this process dies before they return."""
         if self._away and (self._options.max_calls, self._options.budget) != (None, None):
             self._write_account()
 
@@ -178,7 +178,7 @@ class Coordinator:
             self._watch_server(cell, outcome)
 
     def _watch_server(self, cell: Cell, outcome: Outcome) -> None:
-        """A refused key would stop a thousand cells, one by one. Other models' cells go on."""
+        """Drop a model's waiting cells once several have stopped in a row, as on a refused key."""
         setups = self._plan.setups
         served = setups[cell.condition].served
         model = str(served)

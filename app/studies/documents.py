@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from simledger.studies.presentation import NONE, sheet_of
+from simledger.studies.presentation import NONE, results_table_of
 from simledger.studies.results import Row
 from simledger.studies.study import Study
 
@@ -17,9 +17,9 @@ _LATEX = {
 
 
 def markdown(study: Study, rows: Sequence[Row] | None = None, *, runs: bool = False) -> str:
-    sheet = sheet_of(study, rows)
-    parts = [f"**{_for_markdown(sheet.title)}**", _markdown_table(sheet.columns, sheet.rows)]
-    parts += [*map(_for_markdown, sheet.notes), f"Study head: `{study.head}`"]
+    table = results_table_of(study, rows)
+    parts = [f"**{_for_markdown(table.title)}**", _markdown_table(table.columns, table.rows)]
+    parts += [*map(_for_markdown, table.notes), f"Study head: `{study.head}`"]
     if runs:
         cells = [[c.run, c.condition, str(c.seed), c.status, c.head or NONE] for c in study.cells]
         parts.append(_markdown_table(["run", "condition", "seed", "status", "head"], cells))
@@ -27,16 +27,16 @@ def markdown(study: Study, rows: Sequence[Row] | None = None, *, runs: bool = Fa
 
 
 def latex(study: Study, rows: Sequence[Row] | None = None) -> str:
-    sheet = sheet_of(study, rows)
+    table = results_table_of(study, rows)
     heading, *body = (
-        " & ".join(map(_for_latex, row)) + r" \\" for row in (sheet.columns, *sheet.rows)
+        " & ".join(map(_for_latex, row)) + r" \\" for row in (table.columns, *table.rows)
     )
-    alignment = "l" * _TEXT_COLUMNS + "r" * (len(sheet.columns) - _TEXT_COLUMNS)
+    alignment = "l" * _TEXT_COLUMNS + "r" * (len(table.columns) - _TEXT_COLUMNS)
     lines = [
         f"% Needs the booktabs package. Study head: {study.head}",
         *(f"% {_one_line(cell.run)} {cell.head or cell.status}" for cell in study.cells),
         r"\begin{table}\centering\scriptsize",
-        rf"\caption{{{_for_latex(' '.join([f'{sheet.title}.', *sheet.notes]))}}}",
+        rf"\caption{{{_for_latex(' '.join([f'{table.title}.', *table.notes]))}}}",
         rf"\begin{{tabular}}{{{alignment}}}",
         *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
         *(r"\end{tabular}", r"\end{table}"),

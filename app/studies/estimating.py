@@ -1,4 +1,4 @@
-"""The dry run: each condition is rehearsed once with the rule-based players, and priced."""
+"""The dry run: each condition is usages once with the rule-based players, and priced."""
 
 import math
 from collections import Counter, defaultdict
@@ -19,18 +19,18 @@ from simledger.engine.gateway.routing import Router
 from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
 from simledger.events.log import text_of
-from simledger.programs.code import Program
+from simledger.programs.program import Program
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.sources import refuse_while_loading
 from simledger.studies import history
+from simledger.studies.cell_task import CellTask, Setup
 from simledger.studies.manifest import Cell, StudyFolder
 from simledger.studies.planning import Changes, Plan, plan_study
 from simledger.studies.spec import StudySource
 from simledger.studies.study import Study, load_study
 from simledger.studies.sweeping import executor_for
-from simledger.studies.tasks import CellTask, Setup
 
 BYTES_PER_TOKEN = 4
 _MESSAGE_TOKENS = 4
@@ -57,7 +57,7 @@ class ConditionEstimate(Cost):
     model: str
     seeds: list[int]
     runs: list[str]
-    problem: str | None = None  # why it could not be rehearsed
+    problem: str | None = None  # why it could not be usages
 
 
 class Estimate(Cost):
@@ -92,7 +92,7 @@ def estimate_plan(
     plan: Plan, store: Store, options: Options, workers: int | None, retry_failed: bool
 ) -> Estimate:
     folder = StudyFolder(store, plan.name)
-    plan = history.fitted(plan, folder)
+    plan = history.matched_to_store(plan, folder)
     options = folder.account().fill(options)
     rows = {c.name: ConditionEstimate(c.name, c.model, [], []) for c in plan.manifest.conditions}
     firsts: dict[str, Cell] = {}
@@ -102,19 +102,19 @@ def estimate_plan(
         if run is None or run.ending is None or (retry_failed and run.ending == "failed"):
             rows[cell.condition].to_run += 1
             firsts.setdefault(cell.condition, cell)
-    rehearsed: dict[str, Usage | str]
+    usages: dict[str, Usage | str]
     if isinstance(plan.scenario, Program):
-        rehearsed = dict.fromkeys(firsts, "A command has no such players. Run one seed to see.")
+        usages = dict.fromkeys(firsts, "A command has no such players. Run one seed to see.")
     elif plan.manifest.interventions:
-        rehearsed = _after_the_event(plan)
+        usages = _usage_after_the_event(plan)
     else:
-        rehearsed = _rehearse(plan, folder, list(firsts.values()), workers)
+        usages = _dry_run(plan, folder, list(firsts.values()), workers)
         for condition, cell in firsts.items():
-            if cell.run in plan.parents and isinstance(usage := rehearsed[condition], dict):
+            if cell.run in plan.parents and isinstance(usage := usages[condition], dict):
                 fork, job = history.fork_for(plan, cell, store, options)
-                rehearsed[condition] = _share_of(usage, fork.estimate(job))
+                usages[condition] = _share_of(usage, fork.estimate(job))
     for row in rows.values():
-        usage = rehearsed.get(row.condition, {})
+        usage = usages.get(row.condition, {})
         if isinstance(usage, str):
             row.problem = usage
         else:
@@ -130,7 +130,7 @@ def estimate_plan(
     return Estimate(plan.name, len(plan.manifest.cells), list(rows.values()), **totals)
 
 
-def _rehearse(
+def _dry_run(
     plan: Plan, folder: StudyFolder, cells: list[Cell], workers: int | None
 ) -> dict[str, Usage | str]:
     """Each condition's usage in one cell, or why it is not known."""
@@ -140,7 +140,9 @@ def _rehearse(
         executor_for(plan, folder, workers) as executor,
     ):
         store = Store(scratch)
-        tasks = (CellTask(_free(plan.setup_of(c)), Path(scratch), c.run, Options()) for c in cells)
+        tasks = (
+            CellTask(_with_rules(plan.setup_of(c)), Path(scratch), c.run, Options()) for c in cells
+        )
         for cell, future in zip(cells, list(map(executor.submit, tasks)), strict=True):
             if (outcome := future.result()).kind != "finished":
                 found[cell.condition] = (outcome.problem or "").partition(" See error.txt")[0]
@@ -150,7 +152,7 @@ def _rehearse(
     return found
 
 
-def _after_the_event(plan: Plan) -> dict[str, Usage | str]:
+def _usage_after_the_event(plan: Plan) -> dict[str, Usage | str]:
     """A what-if's arm is taken to ask as much as its run did after the event, and share none."""
     [run] = {each.run for each in plan.parents.values() if isinstance(each.run, Recording)}
     return {
@@ -168,7 +170,7 @@ def _share_of(usage: Usage, fork: ForkEstimate) -> Usage:
     return {role: counts for role, counts in scaled.items() if counts["calls"]}
 
 
-def _free(setup: Setup) -> Setup:
+def _with_rules(setup: Setup) -> Setup:
     """The settings stay those of the real model, though the scenario may have others for rules."""
     router = Router.of({}, LEXICAL, Options())
     return replace(setup, started=router.logged_in(setup.started, "request"), models=router.models)

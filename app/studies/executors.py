@@ -15,10 +15,10 @@ from typing import IO, Any, Self
 
 from simledger.engine.gateway.limiter import Message, RemoteLimiter
 from simledger.engine.gateway.options import Meter
-from simledger.studies.tasks import CellTask, Outcome, Report, perform
+from simledger.studies.cell_task import CellTask, Outcome, Report, perform
 
 MAX_WORKERS = 512
-_LEAVING_S = 5
+_SHUTDOWN_S = 5
 INTERRUPTED = Outcome("stopped", "It was interrupted.")
 
 
@@ -76,7 +76,7 @@ class Executor:
 
 
 def interrupting(is_due: Callable[[], bool], report: Report) -> Report:
-    """No signal reaches a thread, but a run calls this ten times a second."""
+    """A thread gets no Ctrl-C, so its run is interrupted when it next reports its progress."""
 
     def check(meter: Meter) -> None:
         if is_due():
@@ -101,7 +101,7 @@ class Processes(Executor):
     def close(self) -> None:
         super().close()
         for process in self._processes.values():
-            _dismiss(process)
+            _shut_down(process)
 
     def stop(self) -> None:
         with self._lock:
@@ -130,13 +130,13 @@ class Processes(Executor):
             return message
         with self._lock:
             del self._processes[thread]
-        code = _dismiss(process)
+        code = _shut_down(process)
         died = Outcome("lost", f"Its worker process died, with exit code {code}.")
         return INTERRUPTED if self._stopping.is_set() else died
 
 
 def serve() -> None:
-    """A worker's whole life. The end of its input is its Ctrl-C, so it never outlasts its sweep."""
+    """A worker's main loop. It stops when its input closes, so it cannot outlive its sweep."""
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # a scenario may print
@@ -172,12 +172,12 @@ def _spawn() -> Any:
     )
 
 
-def _dismiss(process: Any) -> int:
+def _shut_down(process: Any) -> int:
     for pipe in process.stdin, process.stdout:
         with suppress(OSError):
             pipe.close()
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_LEAVING_S)
+        process.wait(_SHUTDOWN_S)
     process.kill()  # a tool that hangs would keep it
     code: int = process.wait()
     return code

@@ -1,4 +1,4 @@
-"""Fitting a plan to what the store already holds, so that nothing is paid for or mixed up twice."""
+"""Matches a plan to the runs in the store, so that no cell is paid for twice or mistaken."""
 
 import re
 from collections.abc import Iterator
@@ -20,26 +20,26 @@ from simledger.replay.forks import Changes, Fork, inherited_from, is_reusable_in
 from simledger.replay.metadata import Metadata
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import Store
+from simledger.studies.cell_task import CellTask
 from simledger.studies.manifest import Cell, StudyFolder, digest_of, text_of
 from simledger.studies.planning import Parent, Plan
 from simledger.studies.study import Study
-from simledger.studies.tasks import CellTask
 
 if TYPE_CHECKING:
     from simledger.studies.executors import Executor
 
-_WAY_OUT = "Nothing was run. Undo the change, or start another study with --name."
+_ADVICE = "Nothing was run. Undo the change, or start another study with --name."
 _SET_ASIDE = re.compile(r",failed-\d+$")
 _EVERY_EVENT = 2**53 - 1  # the largest number that all readers of JSON keep exactly
 
 
-def fitted(plan: Plan, folder: StudyFolder) -> Plan:
+def matched_to_store(plan: Plan, folder: StudyFolder) -> Plan:
     """Match cells to stored runs by their first event, so a renamed condition keeps its runs."""
     store, cells, earlier = folder.store, plan.manifest.cells, list[str]()
     if folder.exists():
         before = folder.manifest()
         if before.scenario != plan.manifest.scenario:
-            raise BadInput(f"{plan.name} is a study of {before.scenario}. {_WAY_OUT}")
+            raise BadInput(f"{plan.name} is a study of {before.scenario}. {_ADVICE}")
         runs = {cell.digest: cell.run for cell in before.cells if cell.run in store}
         earlier = [*before.retired, *runs.values()]
         if _began_in_format_1(earlier, store):
@@ -113,7 +113,7 @@ def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | No
             raise DamagedLog(f"{error} Or move its folder away, and sweep again.") from None
         if not is_same:
             change = _change(run.started, plan.setup_of(cell).started)
-            raise BadInput(f"The cell {cell.run} has changed since it ran: {change}. {_WAY_OUT}")
+            raise BadInput(f"The cell {cell.run} has changed since it ran: {change}. {_ADVICE}")
         yield cell, run
 
 
@@ -149,7 +149,7 @@ def check_finished(plan: Plan, store: Store, executor: "Executor", options: Opti
 
 
 def set_aside(run: Recording, store: Store, name: str) -> None:
-    """Keep a failed run under another name, and reopen its cell with the paid replies at hand."""
+    """Keep a failed run under another name, and start its cell again from the paid replies."""
     (store.path / run.name).rename(store.path / name)
     failed = store.open(name)
 

@@ -1,6 +1,6 @@
 """What a store keeps of a study, in `.studies/NAME/`: which runs it has, and how to show them.
 
-A stranger may have written it. It names runs in its own store, and no file, endpoint or code.
+It may come from someone else, so it names only runs in its own store: no file, endpoint or code.
 """
 
 import json
@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from simledger.engine.gateway.journal import write_whole
-from simledger.engine.gateway.options import Remembered
+from simledger.engine.gateway.journal import write_atomically
+from simledger.engine.gateway.options import SavedOptions
 from simledger.events.core import Origin, RunStarted
 from simledger.events.encoding import encode, encode_sorted
 from simledger.events.errors import DamagedLog
@@ -97,7 +97,7 @@ class Manifest(msgspec.Struct, frozen=True):
     interventions: list[Intervention] = []  # if it is a what-if's samples
 
 
-class Account(Remembered, frozen=True):
+class Account(SavedOptions, frozen=True):
     """What lasts from one sweep to the next, besides the runs themselves."""
 
     # What cells on a cluster have spent, and have not brought back to the store.
@@ -133,7 +133,7 @@ class StudyFolder:
 
     def write(self, content: Manifest | Account) -> None:
         path = self.path / (MANIFEST if isinstance(content, Manifest) else _ACCOUNT)
-        write_whole(path, [msgspec.json.format(encode(content)), b"\n"])
+        write_atomically(path, [msgspec.json.format(encode(content)), b"\n"])
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -21,8 +21,8 @@ from simledger.engine.gateway.routing import Router
 from simledger.events.core import InputRead, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, unknown
-from simledger.programs.code import Program, models_for
 from simledger.programs.command import Command
+from simledger.programs.program import Program, models_for
 from simledger.registry import find, installed
 from simledger.replay import forks
 from simledger.replay.planning import new_job
@@ -31,16 +31,16 @@ from simledger.replay.store import is_name
 from simledger.sources import MODULE_PREFIX
 from simledger.studies import measures as defined
 from simledger.studies import spec as specs
+from simledger.studies.cell_task import Setup
 from simledger.studies.manifest import Cell, Condition, Manifest, digest_of, label_of
 from simledger.studies.results import matching
 from simledger.studies.spec import Choice, Spec, StudySource, clash, dotted
-from simledger.studies.tasks import Setup
 
 _MAX_NAME_BYTES = 70  # of a study, and of a condition within a run's name
 
 
 class Changes(TypedDict, total=False):
-    """What may be given beside a study's file, and takes the place of what it says."""
+    """Arguments of `sweep` that override the study's file."""
 
     name: str | None
     config: Mapping[str, Any] | None
@@ -145,7 +145,7 @@ def _is_installed(scenario: Scenario) -> bool:
 
 
 def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
-    """Another model makes another study, so one file serves for a rehearsal and the real thing."""
+    """The model goes into the name, so a trial with rules and the paid study are kept apart."""
     if (name := changes.get("name")) is None:
         models = models_text(specs.models_of(changes.get("model")))
         own = {models_text(specs.models_of(each.model or RULES)) for each in choices}

@@ -22,21 +22,21 @@ _MAX_NAMED_CELLS = 10
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ResultsTable:
     title: str
     columns: list[str]
     rows: list[list[str]]
     notes: list[str]  # a table without them may mislead
 
 
-def sheet_of(study: Study, rows: Sequence[Row] | None = None) -> Sheet:
+def results_table_of(study: Study, rows: Sequence[Row] | None = None) -> ResultsTable:
     rows = study.rows() if rows is None else rows
     forms = _forms(rows)
     lines = [_line(row, forms[row.measure]) for row in rows]
     columns = [name for name in _COLUMNS if any(line[name] != NONE for line in lines)]
     title = f"{study.name}: {study.scenario}, {len(study.cells):,} cells, model {study.models}"
     notes = [*caveats_of(study, rows), *_sources(study), *_comparisons(rows)]
-    return Sheet(title, columns, [[line[name] for name in columns] for line in lines], notes)
+    return ResultsTable(title, columns, [[line[name] for name in columns] for line in lines], notes)
 
 
 def _gaps(study: Study) -> Iterator[str]:

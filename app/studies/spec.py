@@ -66,7 +66,7 @@ def file_of(study: str | os.PathLike[str]) -> Path:
 
 
 def read_spec(file: Path) -> Spec:
-    return spec_from(read_toml(file, "Mend that line."))
+    return spec_from(read_toml(file, "Fix that line."))
 
 
 def spec_from(content: Mapping[str, Any]) -> Spec:

@@ -16,7 +16,7 @@ _ROUNDING_ULPS = 64
 
 
 class Summary(NamedTuple):
-    """One value has no spread, and none has no mean."""
+    """With one value there is only a mean, and with none there is not even that."""
 
     n: int
     mean: float | None = None
@@ -36,7 +36,7 @@ def summarise(values: Sequence[float]) -> Summary:
 
 
 def difference(a: float, b: float) -> float:
-    """The test has no scale, so a rounding error of one sign in every seed would pass it."""
+    """Zero if within rounding error, since the test would count even the tiniest difference."""
     return 0.0 if abs(a - b) <= _ROUNDING_ULPS * math.ulp(max(abs(a), abs(b))) else a - b
 
 

@@ -94,7 +94,7 @@ def run_plan(
     with executor_for(plan, folder, workers, cluster) as executor, folder.writing():
         account = _account_for(plan, folder, options, needs_keys=False)
         options = replace(account.fill(options), models=None)  # the plan has them
-        plan = history.fitted(plan, folder)
+        plan = history.matched_to_store(plan, folder)
         with executor_for(plan, folder, workers) as local:
             history.check_finished(plan, store, local if cluster else executor, options)
         _try_measures(plan, store, options)
@@ -115,10 +115,10 @@ def executor_for(
 
     if workers is not None and not 1 <= workers <= MAX_WORKERS:
         raise BadInput(f"workers is {workers}. Give 1 to {MAX_WORKERS}.")
-    can_travel = all(setup.can_travel for setup in plan.setups.values())
+    is_picklable = all(setup.is_picklable for setup in plan.setups.values())
     if cluster is None:
-        return (Processes if can_travel else Executor)(workers or min(_cores(), MAX_WORKERS))
-    if not can_travel:
+        return (Processes if is_picklable else Executor)(workers or min(_cores(), MAX_WORKERS))
+    if not is_picklable:
         raise BadInput(
             "A Python object cannot be sent to a cluster. Give the scenario as a name or as the "
             "path of its file, and the models as names."
@@ -148,7 +148,7 @@ def _try_measures(plan: Plan, store: Store, options: Options) -> None:
     stored = (run for _, run in history.stored_runs(plan, store) if run)
     finished = [with_projections(run, plan.scenario) for run in stored if run.ending == "finished"]
     with TemporaryDirectory(prefix="simledger-") as scratch:
-        runs = finished or _rehearsal(plan, Store(scratch), options)
+        runs = finished or _dry_run(plan, Store(scratch), options)
         for name, definition in wanted.items():
             try:
                 values_of(name, definition, runs)
@@ -158,7 +158,7 @@ def _try_measures(plan: Plan, store: Store, options: Options) -> None:
                     raise
 
 
-def _rehearsal(plan: Plan, scratch: Store, options: Options) -> list[Recording]:
+def _dry_run(plan: Plan, scratch: Store, options: Options) -> list[Recording]:
     """The first cell as the rule-based players play it, if it would cost money and they can."""
     setup = plan.setup_of(plan.manifest.cells[0])
     job = plan.scenario.job(setup.started, setup.files)
@@ -196,8 +196,10 @@ def _prepare(
     spent |= {name: store.open(name).spent for name in manifest.retired}
     # A study that stops early then has every condition under its first seeds, ready to pair.
     turn = {seed: n for n, seed in enumerate(dict.fromkeys(cell.seed for cell in manifest.cells))}
-    troubled = folder.account().problems  # these go last, or they could hold up the rest for ever
-    cells = sorted([*todo, *retried], key=lambda cell: (cell.run in troubled, turn[cell.seed]))
+    had_problems = (
+        folder.account().problems
+    )  # these go last, or they could hold up the rest for ever
+    cells = sorted([*todo, *retried], key=lambda cell: (cell.run in had_problems, turn[cell.seed]))
     return cells, Progress(len(manifest.cells), finished, len(failed) - len(retried)), spent
 
 

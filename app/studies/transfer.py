@@ -4,14 +4,14 @@ import shutil
 from pathlib import Path
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.journal import JOURNAL, write_whole
+from simledger.engine.gateway.journal import JOURNAL, write_atomically
 from simledger.events.errors import DamagedLog
 from simledger.replay.checks import verify_run
 from simledger.replay.locks import LOCK
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import is_name
+from simledger.studies.cell_task import CellTask
 from simledger.studies.manifest import StudyFolder, digest_of
-from simledger.studies.tasks import CellTask
 
 Files = dict[str, bytes]
 
@@ -27,11 +27,11 @@ def files_in(folder: Path) -> Files:
 def unpack(files: Files, folder: Path) -> None:
     folder.mkdir(parents=True)
     for name in filter(_is_sent, files):
-        write_whole(folder / name, [files[name]])
+        write_atomically(folder / name, [files[name]])
 
 
 def receive(files: Files, task: CellTask, scenario: Scenario, study: StudyFolder) -> None:
-    """What fails a check stays in the study's folder, since its replies were paid for."""
+    """Move a run into the store. If it fails a check it is set aside, as it was paid for."""
     arrived, home = study.path / "arrived" / task.run, task.store / task.run
     shutil.rmtree(arrived, ignore_errors=True)
     unpack(files, arrived)

@@ -24,6 +24,7 @@ from simledger.replay.forks import Changes, Fork
 from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
 from simledger.studies import measures as defined
+from simledger.studies.cell_task import Setup
 from simledger.studies.cells import measures_in
 from simledger.studies.manifest import Cell, Condition, Intervention, Manifest, digest_of
 from simledger.studies.planning import Parent, Plan, address_of, checked_name, slug
@@ -31,7 +32,6 @@ from simledger.studies.presentation import caveats_of
 from simledger.studies.spec import MAX_CELLS
 from simledger.studies.statistics import CONFIDENCE, RESAMPLES
 from simledger.studies.study import Study
-from simledger.studies.tasks import Setup
 
 ORIGINAL, CHANGED = "original", "changed"
 
@@ -204,7 +204,7 @@ def _in_words(parent: Recording, seq: int, change: Changes) -> str:
 def _checked_measures(
     parent: Recording, measures: defined.Measures | None, *, is_ranking: bool
 ) -> dict[str, Any]:
-    """Tried on the parent, so that a mistake costs nothing."""
+    """Each measure is tried on the parent first, so that a mistake costs nothing."""
     wanted, own = defined.parsed(measures), measures_in(parent.results)
     for name, definition in wanted.items():
         if definition is not None:

@@ -320,7 +320,7 @@ def _answers(row: Row, column: str | None) -> list[str]:
         cell = _list_in(cell) or cell
     answers = _texts(row, "answer", (cell or [None]) if isinstance(cell, list) else [cell])
     if _SPREADSHEET_ERROR.fullmatch(answers[0]):
-        raise ValueError(f"{row.place}: the answer is the error {answers[0]}. Mend its formula")
+        raise ValueError(f"{row.place}: the answer is the error {answers[0]}. Fix its formula")
     return list(dict.fromkeys(answers))
 
 

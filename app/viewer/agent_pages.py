@@ -29,13 +29,13 @@ router = APIRouter(prefix="/runs/{name}")
 
 @router.get("/agents")
 def agents(name: str, cache: TheCache, start: Start = 0) -> Response:
-    shot = cache.open(name)
-    everyone = list(shot.agents.future.result().items())
+    snapshot = cache.open(name)
+    everyone = list(snapshot.agents.future.result().items())
     everyone.sort(key=lambda each: not (each[1].calls or each[1].life))  # mere accounts go last
     return run_page(
         "agents.html",
         cache,
-        shot,
+        snapshot,
         agents=everyone[start : start + PAGE_ROWS],
         paging=(start, PAGE_ROWS, len(everyone)),
     )
@@ -43,15 +43,15 @@ def agents(name: str, cache: TheCache, start: Start = 0) -> Response:
 
 @router.get("/agent")
 def agent(name: str, id: str, cache: TheCache, start: Start = 0) -> Response:
-    shot = cache.open(name)
-    run, everyone = shot.run, shot.agents.future.result()
+    snapshot = cache.open(name)
+    run, everyone = snapshot.run, snapshot.agents.future.result()
     if id not in everyone:
         raise unknown("agent", id, everyone)
     found = everyone[id]
     return run_page(
         "agent.html",
         cache,
-        shot,
+        snapshot,
         id=id,
         agent=found,
         calls=list(transcript(run, found.calls, start, start + PAGE_CALLS)),
@@ -64,20 +64,20 @@ def agent(name: str, id: str, cache: TheCache, start: Start = 0) -> Response:
 
 @router.get("/decisions")
 def decisions(name: str, cache: TheCache, start: Start = 0, of: str = "") -> Response:
-    shot = cache.open(name)
-    rows = list(_rows(shot.run, _decision_seqs(shot.run)))
+    snapshot = cache.open(name)
+    rows = list(_rows(snapshot.run, _decision_seqs(snapshot.run)))
     chosen = [row for row in rows if of in ("", row["kind"], row["verdict"])]
     verdicts = ("adopted", "rejected")
     return run_page(
         "decisions.html",
         cache,
-        shot,
+        snapshot,
         decisions=chosen[start : start + PAGE_ROWS],
         paging=(start, PAGE_ROWS, len(chosen)),
         choices=sorted({row["kind"] for row in rows})
         + [word for word in verdicts if any(row["verdict"] == word for row in rows)],
         of=of,
-        measured=cache.effects_in(shot.run),
+        measured=cache.effects_in(snapshot.run),
     )
 
 

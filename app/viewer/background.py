@@ -13,7 +13,7 @@ class Loading(Generic[T]):
         """Begins at once. `stamp` is of the files, and `earlier` what the last load gave."""
         self.stamp, self.earlier = stamp, earlier
         self.future = Future[T]()
-        # A daemon, so that Ctrl-C need not wait for a long log.
+        # A daemon thread, so that Ctrl-C need not wait for a long log.
         threading.Thread(target=self._fulfil, args=[read], daemon=True).start()
 
     def within(self, timeout_s: float) -> T | None:

@@ -8,7 +8,7 @@ from typing import Any
 from simledger.events.encoding import plain
 from simledger.events.log import Log
 from simledger.projections.projection import Projection, folding
-from simledger.reporting.faults import blaming
+from simledger.reporting.errors import user_code
 
 EVERY_EVENTS = 50_000
 
@@ -23,7 +23,7 @@ class Checkpoints:
     def state(self, kind: type[Projection], at: int) -> Any:
         """As `simledger.state` gives it, just after event `at`."""
         passed = at // EVERY_EVENTS
-        with blaming(f"The projection {kind.name!r}"):
+        with user_code(f"The projection {kind.name!r}"):
             with self._lock:
                 kept = self._kept[kind]
                 while len(kept) < passed:

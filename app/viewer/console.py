@@ -16,7 +16,7 @@ import msgspec
 
 from simledger import api
 from simledger.events.errors import BadInput, SimledgerError
-from simledger.reporting.faults import blaming
+from simledger.reporting.errors import user_code
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
@@ -117,7 +117,7 @@ def _start_limits(limit_s: float) -> None:
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):  # a scenario's file may print as it loads
         try:
-            with blaming("Building a view"):
+            with user_code("Building a view"):
                 answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Query))
         except SimledgerError as error:
             answer = Answer(problem=str(error)[:MAX_CELL_LENGTH])

@@ -37,11 +37,16 @@ def page(template: str, status_code: int = 200, /, **context: Any) -> HTMLRespon
     return HTMLResponse(html, status_code)
 
 
-def run_page(template: str, cache: RunCache, shot: Snapshot, **context: Any) -> HTMLResponse:
+def run_page(template: str, cache: RunCache, snapshot: Snapshot, **context: Any) -> HTMLResponse:
     """Every agent's name is a link. A long log's page does not wait for the names."""
-    name, agents = shot.run.name, shot.agents.within(NAMES_TIMEOUT_S)
-    origin = shot.run.started.parent
-    context |= {"name": name, "run": shot.run, "summary": shot.summary, "subject": shot.subject}
+    name, agents = snapshot.run.name, snapshot.agents.within(NAMES_TIMEOUT_S)
+    origin = snapshot.run.started.parent
+    context |= {
+        "name": name,
+        "run": snapshot.run,
+        "summary": snapshot.summary,
+        "subject": snapshot.subject,
+    }
     context |= {"parent": origin and cache.name_of(origin.head), "study": cache.study_of(name)}
     with linking(agents or (), lambda agent: address("runs", name, "agent", id=agent)):
         return page(template, is_loading=agents is None, **context)

@@ -122,8 +122,8 @@ class RunCache:
         if not timeout_s and name not in self._runs:
             return None
         loading = self._runs.start(*self._run_load(name))
-        if shot := loading.within(timeout_s):
-            return shot
+        if snapshot := loading.within(timeout_s):
+            return snapshot
         # A writer only appends, so what was checked before still stands.
         is_live = loading.earlier and loading.earlier.run.status == "running"
         return loading.earlier if is_live else None

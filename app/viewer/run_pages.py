@@ -16,13 +16,13 @@ from simledger.replay.decisions import decision_behind
 from simledger.replay.labels import label_rows
 from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
-from simledger.reporting.faults import CodeFailed
+from simledger.reporting.errors import CodeFailed
 from simledger.viewer.downloads import figure_file, report_file
 from simledger.viewer.pages import TheCache, address, page, run_page
 from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Filter, page_of
 
-CHECK_PATIENCE_S = 0.5
+CHECK_TIMEOUT_S = 0.5
 _MAX_CAUSES = 1000
 
 router = APIRouter(prefix="/runs/{name}")
@@ -30,10 +30,10 @@ router = APIRouter(prefix="/runs/{name}")
 
 @router.get("")
 def overview(name: str, cache: TheCache) -> Response:
-    if not (shot := cache.within(name, CHECK_PATIENCE_S)):
+    if not (snapshot := cache.within(name, CHECK_TIMEOUT_S)):
         return _while_checking(cache, name)
-    usage = shot.usage.within(CHECK_PATIENCE_S)
-    return run_page("overview.html", cache, shot, usage=usage)
+    usage = snapshot.usage.within(CHECK_TIMEOUT_S)
+    return run_page("overview.html", cache, snapshot, usage=usage)
 
 
 @router.get("/events")
@@ -50,21 +50,21 @@ def timeline(
 ) -> Response:
     given = {"type": type, "actor": actor, "text": text, "label": label, "cites": cites}
     is_first_page = set(given.values()) <= {"", None} and not start and before is None
-    if not (shot := cache.within(name, CHECK_PATIENCE_S) if is_first_page else cache.open(name)):
+    if not (snapshot := cache.within(name, CHECK_TIMEOUT_S) if is_first_page else cache.open(name)):
         return _while_checking(cache, name)
-    labels = _labels_of(shot.run)
+    labels = _labels_of(snapshot.run)
     if label and label not in labels:
         raise unknown("label", label, labels)
     filter = Filter(type, actor.strip(), text, cites, labels.get(label))
     if before is None:
-        found = page_of(shot.run, filter, start if cites is None else max(start, cites + 1))
+        found = page_of(snapshot.run, filter, start if cites is None else max(start, cites + 1))
     else:
         found = page_of(
-            shot.run, filter, len(shot.run) if before == "end" else before, backward=True
+            snapshot.run, filter, len(snapshot.run) if before == "end" else before, backward=True
         )
-    counts = {tag: len(seqs) for tag, seqs in sorted(shot.run.index.seqs_by_type.items())}
+    counts = {tag: len(seqs) for tag, seqs in sorted(snapshot.run.index.seqs_by_type.items())}
     return run_page(
-        "timeline.html", cache, shot, found=found, filter=given, counts=counts, labels=labels
+        "timeline.html", cache, snapshot, found=found, filter=given, counts=counts, labels=labels
     )
 
 
@@ -75,12 +75,12 @@ def event_line(name: str, seq: int, cache: TheCache) -> Response:
 
 @router.get("/events/{seq:int}")
 def event(name: str, seq: int, cache: TheCache) -> Response:
-    shot = cache.open(name)
-    run, record = shot.run, shot.run[seq]
-    explanation = shot.subject.explain(seq)
+    snapshot = cache.open(name)
+    run, record = snapshot.run, snapshot.run[seq]
+    explanation = snapshot.subject.explain(seq)
     call = run.get(seq, LlmCalled).data if run.is_a(seq, LlmCalled) else None
     sections = explanation.sections
-    if not shot.subject.explains(record.type):  # the page has its own form of the general ones
+    if not snapshot.subject.explains(record.type):  # the page has its own form of the general ones
         sections = [] if call else [s for s in sections if s.title not in ("Event", "Causes")]
     message = run.message(run.get(seq, MessageAdded)) if run.is_a(seq, MessageAdded) else None
     measured = cache.effects_in(run)
@@ -89,7 +89,7 @@ def event(name: str, seq: int, cache: TheCache) -> Response:
     return run_page(
         "event.html",
         cache,
-        shot,
+        snapshot,
         message=message,
         provider=call and run.provider_of(call.role),
         labels=[text for text, calls in _labels_of(run).items() if seq in calls] if call else [],
@@ -98,7 +98,7 @@ def event(name: str, seq: int, cache: TheCache) -> Response:
         explanation=explanation,
         sections=sections,
         call=call,
-        receipt=call and shot.receipts.get((call.request, call.sample)),
+        receipt=call and snapshot.receipts.get((call.request, call.sample)),
         causes=list(run.read(record.causes[:_MAX_CAUSES])),
         effects=page_of(run, Filter(cites=seq), seq + 1),
     )
@@ -106,11 +106,11 @@ def event(name: str, seq: int, cache: TheCache) -> Response:
 
 @router.get("/why")
 def why(name: str, subject: str, cache: TheCache) -> Response:
-    shot, subject = cache.open(name), subject.strip().removeprefix("#")
+    snapshot, subject = cache.open(name), subject.strip().removeprefix("#")
     try:
-        seq = seq_of(shot.run, subject)
+        seq = seq_of(snapshot.run, subject)
     except BadInput:
-        if not (agent := shot.agents.future.result().named(subject)):
+        if not (agent := snapshot.agents.future.result().named(subject)):
             raise
         return RedirectResponse(address("runs", name, "agent", id=agent))
     return RedirectResponse(address("runs", name, "events", seq))
@@ -124,27 +124,34 @@ def state(
     at: NonNegativeInt | None = None,
     format: Literal["html", "json"] = "html",
 ) -> Response:
-    shot = cache.open(name)
-    known = shot.projections or {Usage.name: Usage}
+    snapshot = cache.open(name)
+    known = snapshot.projections or {Usage.name: Usage}
     if of and of not in known:
         raise unknown("projection", of, known)
-    kind, moment = known[of or next(iter(known))], shot.run[-1 if at is None else at]
+    kind, moment = known[of or next(iter(known))], snapshot.run[-1 if at is None else at]
     if format == "json":
-        return JSONResponse(shot.states.state(kind, moment.seq))
+        return JSONResponse(snapshot.states.state(kind, moment.seq))
     try:
-        shown = {"state": shot.states.state(kind, moment.seq), "problem": None}
+        shown = {"state": snapshot.states.state(kind, moment.seq), "problem": None}
     except CodeFailed as error:  # the slider and the other projections still work
         shown = {"state": None, "problem": str(error)}
-    changes = _changes_around(shot.run, kind, moment.seq)
+    changes = _changes_around(snapshot.run, kind, moment.seq)
     return run_page(
-        "state.html", cache, shot, known=known, kind=kind, event=moment, changes=changes, **shown
+        "state.html",
+        cache,
+        snapshot,
+        known=known,
+        kind=kind,
+        event=moment,
+        changes=changes,
+        **shown,
     )
 
 
 @router.get("/figure")
 def figure(name: str, of: str, cache: TheCache, format: str = "svg") -> Response:
-    shot = cache.open(name)
-    return figure_file(shot.subject, of, format, shot.drawn)
+    snapshot = cache.open(name)
+    return figure_file(snapshot.subject, of, format, snapshot.drawn)
 
 
 @router.get("/report")

@@ -14,7 +14,7 @@ from simledger.events.event import Record
 from simledger.events.log import Log, decoder_of
 
 PAGE_EVENTS = 100
-PATIENCE_S = 0.7
+TIMEOUT_S = 0.7
 BLOCK_BYTES = 2**18
 # A call cites its prompt, and a message may cite an earlier one for its text.
 _TEXT_ELSEWHERE = re.compile(rb'"(prompt|same_as|base)"\s*:\s*\d')
@@ -93,7 +93,7 @@ class Page:
 
 def page_of(log: Log, filter: Filter, edge: int, *, backward: bool = False) -> Page:
     """The first matches from `edge` on, or with `backward` the last ones before it."""
-    edge, deadline = min(edge, len(log)), time.monotonic() + PATIENCE_S
+    edge, deadline = min(edge, len(log)), time.monotonic() + TIMEOUT_S
     found: list[Event] = []
     reached, cut_short = edge, False
     for block in _blocks(log, edge, backward):

@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 from simledger.events.errors import SimledgerError, unknown
 from simledger.replay.comparison import compare
 from simledger.replay.recording import Recording
-from simledger.reporting.faults import CodeFailed, blaming
+from simledger.reporting.errors import CodeFailed, user_code
 from simledger.reporting.subjects import StudySubject
 from simledger.viewer import console
 from simledger.viewer.downloads import figure_file, pack_file, report_file
@@ -19,7 +19,7 @@ from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Event
 
 PAGE_RUNS = 100
-LIST_PATIENCE_S = 0.6
+LIST_TIMEOUT_S = 0.6
 _EVENTS_BEFORE_PARTING = 3
 
 EXAMPLES = {
@@ -44,8 +44,8 @@ def index(
 ) -> Response:
     names = [name for name in cache.names() if named.strip().casefold() in name.casefold()]
     studies = cache.studies()
-    names.sort(key=lambda name: name.partition(",")[0] in studies)  # or they would bury the rest
-    deadline = time.monotonic() + LIST_PATIENCE_S
+    names.sort(key=lambda name: name.partition(",")[0] in studies)  # a study's many cells go last
+    deadline = time.monotonic() + LIST_TIMEOUT_S
     rows = [_listed(cache, name, deadline) for name in names[start : start + PAGE_RUNS]]
     return page(
         "index.html",
@@ -96,7 +96,7 @@ def side_by_side(
     left, right = cache.open(a), cache.open(b)
     kinds = (kind for name, kind in left.projections.items() if name in right.projections)
     try:
-        with blaming("One of them"):
+        with user_code("One of them"):
             comparison, problem = compare(left.run, right.run, kinds), None
     except CodeFailed as error:
         comparison, problem = compare(left.run, right.run, ()), str(error)
@@ -107,9 +107,9 @@ def side_by_side(
         comparison=comparison,
         problem=problem,
         forks=[
-            (shot.subject, cache.name_of(origin.head))
-            for shot in dict.fromkeys((left, right))
-            if (origin := shot.run.started.parent)
+            (snapshot.subject, cache.name_of(origin.head))
+            for snapshot in dict.fromkeys((left, right))
+            if (origin := snapshot.run.started.parent)
         ],
         pairs=list(zip_longest(_events_from(left.run, start), _events_from(right.run, start))),
         searched=range(start, start + PAGE_EVENTS),
@@ -140,10 +140,10 @@ def sql(cache: TheCache, q: str = "", run: str = "") -> Response:
 def _listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:
     """What is not checked by the deadline comes when the page next asks."""
     try:
-        shot = cache.within(name, max(deadline - time.monotonic(), 0))
+        snapshot = cache.within(name, max(deadline - time.monotonic(), 0))
     except (SimledgerError, OSError) as error:
         return {"run": name, "status": "damaged", "problem": str(error)}
-    return shot.summary if shot else {"run": name, "status": "checking"}
+    return snapshot.summary if snapshot else {"run": name, "status": "checking"}
 
 
 def _study_listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:

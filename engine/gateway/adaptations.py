@@ -30,7 +30,7 @@ _ABOUT_THE_CAP = re.compile(
 
 
 def shape_of(request: Request, has_cap: bool) -> bytes:
-    """All that a server looks at when it objects to a spelling: everything but the words."""
+    """The request without its text. A server that objects to one of a shape objects to all."""
     kinds: set[str] = set()
     for message in request.messages:
         kinds |= {*message, str(message.get("role"))}
@@ -68,7 +68,7 @@ def body_of(
 
 
 def adaptation_for(error: ProviderError, body: dict[str, Any]) -> str | None:
-    """What to give up so that the server may take `body`, if it objects only to a spelling."""
+    """The change that the server asks for, if it objects only to a parameter or a field."""
     if error.status not in (400, 415, 422):
         return None
     form = wanted.get("type") if isinstance(wanted := body.get("response_format"), dict) else None

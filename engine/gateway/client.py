@@ -16,8 +16,8 @@ from simledger.engine.gateway.adaptations import (
     unsupported_in,
 )
 from simledger.engine.gateway.failures import (
-    PassingFailure,
     ProviderError,
+    TransientFailure,
     UnknownFailure,
     outcome_of,
     unfinished,
@@ -61,7 +61,7 @@ class Client:
         self.longest_reply: int | None = None  # known once the server has refused a larger cap
         self._model, self._price, self._transport = model, price, transport
         self._presets = frozenset(PROVIDERS[provider].adaptations if provider else ())
-        # By a request's shape: what any such request would find out for itself.
+        # The adaptations that the server has demanded, by the shape of the request.
         self._learnt: dict[bytes, frozenset[str]] = {}
         self._warned: set[str] = set()
 
@@ -190,7 +190,7 @@ class Client:
         return receipt, usage
 
     def recall_rates(self, receipts: Iterable[Receipt]) -> None:
-        """So that a resume does not pass its budget while it finds them out again."""
+        """Learn the server's real rates from earlier bills, or a resume could pass its budget."""
         name = self._model.served_name
         for details in (receipt.details for receipt in receipts):
             if str(details.get("model", name)).startswith(name):
@@ -205,10 +205,10 @@ class Client:
             if expected := tokens_in * usd_in + (usage.output_tokens or 0) * usd_out:
                 self.markup = max(self.markup, usage.stated_usd / expected)
 
-    def _no_reply(self, body: Any) -> PassingFailure:
+    def _no_reply(self, body: Any) -> TransientFailure:
         start = " ".join(str(body).split())[:120]
         problem = f"{self._transport.address} answered 200, but with no reply in it: {start}"
-        return PassingFailure(problem, maybe_billed=True)
+        return TransientFailure(problem, maybe_billed=True)
 
     def _warn_once(self, event: str, **details: str) -> None:
         if (topic := f"{event} {details.get('to')}") not in self._warned:

@@ -19,10 +19,10 @@ from msgspec.structs import replace
 
 from simledger.engine.gateway import functions
 from simledger.engine.gateway.adaptations import NO_BUDGET_CAP
-from simledger.engine.gateway.failures import PassingFailure, UnknownFailure, warn
+from simledger.engine.gateway.failures import TransientFailure, UnknownFailure, warn
 from simledger.engine.gateway.journal import Entry, Journal, Receipt, Step
 from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.limiter import Claim, Lane, Limits
+from simledger.engine.gateway.limiter import Claim, EndpointLimits, Limits
 from simledger.engine.gateway.models import Model
 from simledger.engine.gateway.options import Meter
 from simledger.engine.gateway.prices import Price
@@ -59,7 +59,7 @@ T = TypeVar("T")
 @dataclass
 class Route:
     model: Model
-    lane: Lane
+    limits: EndpointLimits
     price: Price | None
     client: "Client | None"  # None for a function
 
@@ -113,7 +113,7 @@ class Dispatcher:
         # functions' loop saves a change of thread, which is half the cost of a quick call.
         is_nested = threading.current_thread().name == functions.LOOP_THREAD  # and so blocks it
         self._thread = EventLoopThread() if router.served or is_nested else None
-        self._loop = self._thread.loop if self._thread else functions.lasting_loop(os.getpid())
+        self._loop = self._thread.loop if self._thread else functions.shared_loop(os.getpid())
 
     def submit(self, call: Call) -> None:
         self._submitted.append(call)
@@ -193,10 +193,10 @@ class Dispatcher:
                 try:
                     if response := await self._attempt(request, route, attempt, call):
                         return response
-                except PassingFailure as failure:
+                except TransientFailure as failure:
                     await self._back_off(request, failure, attempt)
         except Exception as error:
-            self._stop(error)  # before the slot is free, or the next call would go out
+            self._stop(error)  # before freeing the slot, or the next call would be sent
             raise
         finally:
             self._limits.release(request.id)
@@ -222,7 +222,7 @@ class Dispatcher:
                 raise Stopped(failure.message + _how_to_reject(request)) from None
             response = failure.response or Response(failure.cause, outcome="rejected")
             receipt = failure.receipt or Receipt(*request.id, 0.0)
-        except PassingFailure as failure:
+        except TransientFailure as failure:
             cause = failure.cause if type(request) is Request else None
             if cause is None or request.label not in self._options.reject:
                 self._settle_failure(request, reserved, failure.receipt, failure.maybe_billed)
@@ -254,7 +254,7 @@ class Dispatcher:
         return response
 
     async def _reserve(self, request: ModelRequest, route: Route) -> tuple[Claim, float, bool]:
-        """While a call waits, another's bill may show that the server charges more."""
+        """Reserve again if, during the wait, another call's bill has shown a higher rate."""
         claim = self._claim(request, route)
         while True:
             grant = await self._unless_stopped(self._limits.acquire(request.id, claim))
@@ -280,7 +280,7 @@ class Dispatcher:
             if error:
                 raise error
             response = functions.response_from(returned, request, model, self._secrets)
-        except (SimledgerError, PassingFailure, UnknownFailure):
+        except (SimledgerError, TransientFailure, UnknownFailure):
             raise
         except BaseException as raised:
             raise Stopped(f"The model {model.name} raised an error") from raised
@@ -291,7 +291,7 @@ class Dispatcher:
 
     def _claim(self, request: ModelRequest, route: Route) -> Claim:
         if route.price is None:
-            return Claim(route.lane)
+            return Claim(route.limits)
         params = {"max_tokens": 1}  # an embedding has no output
         if isinstance(request, Request) and request.logged_as == LlmCalled.tag:
             params = flat_params(request.params)
@@ -302,10 +302,10 @@ class Dispatcher:
             usd_in, usd_out = usd_in * route.client.markup, usd_out * route.client.markup
         usd_out *= n if type(n := params.get("n")) is int and n > 1 else 1  # a program's choices
         if cap := output_cap(params):
-            return Claim(route.lane, tokens_in * usd_in + cap * usd_out)
+            return Claim(route.limits, tokens_in * usd_in + cap * usd_out)
         most = (route.client and route.client.longest_reply) or MAX_SHARED_CAP
         return Claim(
-            route.lane, tokens_in * usd_in, usd_out, 0 if request.id in self._cut else most
+            route.limits, tokens_in * usd_in, usd_out, 0 if request.id in self._cut else most
         )
 
     def _route(self, request: ModelRequest) -> Route:
@@ -334,7 +334,9 @@ class Dispatcher:
                 raise BadInput(f"A program needs a served model, and {model.name} is not one.")
             elif model.function is None:
                 raise BadInput(f"The model {model.name} is a function. Pass it again, from Python.")
-            self._routes[role, asked] = Route(model, Lane(*router.lane(role)), price, client)
+            self._routes[role, asked] = Route(
+                model, EndpointLimits(*router.limits(role)), price, client
+            )
         return self._routes[role, asked]
 
     def _transport(self, endpoint: Endpoint) -> "Transport":
@@ -344,7 +346,9 @@ class Dispatcher:
             self._transports[endpoint] = Transport(endpoint, self._options.timeout_s, self._secrets)
         return self._transports[endpoint]
 
-    async def _back_off(self, request: ModelRequest, failure: PassingFailure, attempt: int) -> None:
+    async def _back_off(
+        self, request: ModelRequest, failure: TransientFailure, attempt: int
+    ) -> None:
         if attempt > min(self._options.retries, failure.max_retries):
             step = _how_to_reject(request) if failure.cause and type(request) is Request else ""
             raise Stopped(f"{failure} It was tried {attempt} times.{step}") from None
@@ -358,7 +362,7 @@ class Dispatcher:
         await self._unless_stopped(asyncio.sleep(delay_s))
 
     async def _unless_stopped(self, waiting: Coroutine[Any, Any, T]) -> T:
-        """Wait where nothing is being paid for, so a stop may cancel the wait."""
+        """Wait for something that costs nothing, so that a stop may cancel the wait."""
         task = asyncio.current_task()
         assert task
         if self._failure:
@@ -412,10 +416,10 @@ class Dispatcher:
             for task in self._waiting:
                 task.cancel()
 
-    async def _drain(self, patience_s: float | None) -> None:
+    async def _drain(self, timeout_s: float | None) -> None:
         self._stop(Stopped("It was stopped."))
         if self._tasks:
-            _, late = await asyncio.wait(self._tasks, timeout=patience_s)
+            _, late = await asyncio.wait(self._tasks, timeout=timeout_s)
             for task in late:
                 task.cancel()
             await asyncio.gather(*late, return_exceptions=True)

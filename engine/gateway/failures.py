@@ -51,11 +51,11 @@ _FINISHES: dict[Outcome, str] = {
     "refused": r"content_filter.*|refusal|safety|recitation|prohibited_content|blocklist|spii",
     "invalid": rf".*malformed_function_call|{_BAD_GENERATION.pattern}",
 }
-_PASSING_FINISHES = ("error", "insufficient_system_resource", "abort")
+_TRANSIENT_FINISHES = ("error", "insufficient_system_resource", "abort")
 
 
 @dataclass
-class PassingFailure(Exception):
+class TransientFailure(Exception):
     """Worth another try. `maybe_billed` if the server may have done the work all the same."""
 
     message: str
@@ -134,7 +134,7 @@ class ProviderError(Exception):
         status, words, wait_s = self.status, self.words, _retry_after_s(self.headers)
         said = f"{address} answered {status}: {self.message}"
         if status == 402 and wait_s is not None:  # OpenRouter's limit on spending in flight
-            return PassingFailure(said, wait_s)
+            return TransientFailure(said, wait_s)
         if status == 402 or _SPENT.search(words):
             return Stopped(f"The account's quota is spent. {said}\nAdd credit to go on.")
         if status == 429 and _DAILY_QUOTA.search(f"{words} {self.fields.get('details')}".lower()):
@@ -149,7 +149,7 @@ class ProviderError(Exception):
             )
         if status < 300 or status in (408, 409, 429, 498) or status >= 500:
             cause = self.message if status == 500 else None
-            return PassingFailure(said, wait_s, maybe_billed=status == 504, cause=cause)
+            return TransientFailure(said, wait_s, maybe_billed=status == 504, cause=cause)
         return UnknownFailure(said, self.message)
 
 
@@ -164,9 +164,9 @@ def outcome_of(finish_reason: str | None) -> Outcome | None:
 def unfinished(finish_reason: str | None, source: str, receipt: Receipt | None) -> Exception:
     """The failure for a finish reason that has no outcome."""
     cause = f"The reply ended with the finish reason {finish_reason!r}."
-    if str(finish_reason).lower() in _PASSING_FINISHES:
+    if str(finish_reason).lower() in _TRANSIENT_FINISHES:
         message = f"{source} broke off. {cause}"
-        return PassingFailure(message, maybe_billed=True, receipt=receipt, cause=cause)
+        return TransientFailure(message, maybe_billed=True, receipt=receipt, cause=cause)
     return UnknownFailure(f"{source} gave a reply that may not be whole. {cause}", cause, receipt)
 
 

@@ -84,13 +84,13 @@ async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Base
         result, error = await asyncio.wrap_future(_on_a_thread(function, arguments))
     if not isawaitable(result):
         return result, error
-    if (loop := lasting_loop(os.getpid())) is asyncio.get_running_loop():
+    if (loop := shared_loop(os.getpid())) is asyncio.get_running_loop():
         return await _awaited(result)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_awaited(result), loop))
 
 
 @cache
-def lasting_loop(process: int) -> "AbstractEventLoop":
+def shared_loop(process: int) -> "AbstractEventLoop":
     """One for each process, since a client that a function keeps works only on its first loop."""
     import asyncio
 
@@ -160,7 +160,7 @@ def _is_about_arguments(error: ImportError, effect: EffectRequest) -> bool:
 def _on_a_thread(
     function: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> Future[tuple[Any, BaseException | None]]:
-    """A pool's threads are joined at exit, so a slow tool there would outlast Ctrl-C."""
+    """A daemon thread, since Python waits at exit for a pool's threads, even after Ctrl-C."""
     future: Future[tuple[Any, BaseException | None]] = Future()
     future.set_running_or_notify_cancel()
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from simledger.engine.gateway import functions
 from simledger.engine.gateway.embedders import LEXICAL, LOCAL_EMBEDDERS
-from simledger.engine.gateway.failures import PassingFailure, UnknownFailure
+from simledger.engine.gateway.failures import TransientFailure, UnknownFailure
 from simledger.engine.gateway.journal import Entry, Journal, Spent
 from simledger.engine.gateway.models import RULES, Model, ModelFunction
 from simledger.engine.gateway.options import Meter
@@ -71,7 +71,7 @@ class Gateway:
         self._read_journal()
 
     def start(self, call: Call) -> None:
-        """Send the call out, unless it is kept or will be run at its turn."""
+        """Send the call, unless the journal has its response or `finish` will run it in process."""
         request = call.request
         if self._kept and (entry := self._take_kept(request)):
             call.response = entry.response()
@@ -106,7 +106,7 @@ class Gateway:
     ) -> None:
         """A resume has found this response in the log. What can be run again must still give it.
 
-        The rules are not asked about a sample's history, which had another seed.
+        A what-if's history was played with another seed, so the rules are not asked about it.
         """
         self.tick()
         self._count(logged)
@@ -211,7 +211,7 @@ class Gateway:
             return functions.response_from(returned, request, model, self.secrets)
         except SimledgerError:
             raise
-        except (PassingFailure, UnknownFailure) as failure:
+        except (TransientFailure, UnknownFailure) as failure:
             raise Stopped(failure.message) from None
         except (Exception, SystemExit) as error:
             raise Stopped(f"The model {model.name} raised an error") from error
@@ -275,13 +275,13 @@ class Gateway:
                 self.meter.add_cost(entry.receipt.usd)
         for entry in latest.values():
             self.meter.lost += entry.step == "sent"
-            # A rejection that is not in the log is asked again, as the server may be mended.
+            # A rejection that is not in the log is asked again, as the server may be fixed.
             if entry.type and (entry.step == "history" or not entry.is_rejection):
                 self._kept[entry.id] = entry
 
 
 class DryGateway(Gateway):
-    """Buys nothing. The rule-based players stand in, and `OverBudget` says that nothing can."""
+    """Buys nothing. The rule-based players answer, or if they cannot it raises `OverBudget`."""
 
     def _dispatch(self, call: Call) -> None:
         call.is_dispatched = True

@@ -136,17 +136,17 @@ class Journal:
             return msgspec.json.Decoder(Receipt).decode_lines(kept)
         return []
 
-    def is_retired(self) -> bool:
+    def is_compacted(self) -> bool:
         return self._path.with_name(CHARGED).exists()
 
-    def retire(self) -> None:
+    def compact(self) -> None:
         """Once the run has finished, and so its log has every reply, keep only the bills."""
         bills = [Entry(*each.id, each.step, each.usd, each.receipt) for each in self.entries()]
         if any(entry.step in ("sent", "arrived") for entry in bills):  # an effect only arrives
             receipts = (encode(receipt) + b"\n" for receipt in _receipts_in(bills))
-            write_whole(self._path.with_name(RECEIPTS), receipts)
+            write_atomically(self._path.with_name(RECEIPTS), receipts)
             calls, usd = _spent_in(bills)
-            write_whole(self._path.with_name(CHARGED), [encode((calls, float(usd)))])
+            write_atomically(self._path.with_name(CHARGED), [encode((calls, float(usd)))])
         self._path.unlink(missing_ok=True)
 
     def _write(self) -> None:
@@ -155,7 +155,7 @@ class Journal:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
-def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """After a crash the file is the old one or the new one, never a part."""
     draft = path.with_name(f"{path.name}.draft")
     with draft.open("wb") as file:

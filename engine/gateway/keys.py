@@ -18,7 +18,7 @@ _LIKE_A_KEY = re.compile(r"sk-[\w-]{17,}")  # as OpenAI's, Anthropic's and many 
 
 
 class Secrets:
-    """The run's own keys, and whatever else the environment calls one."""
+    """The run's own keys, and any other variable that is named or shaped like a key."""
 
     def __init__(self, own: Iterable[str] = ()) -> None:
         values = {name: value.strip() for name, value in os.environ.items()}
@@ -74,7 +74,7 @@ def _spellings(values: Iterable[str]) -> list[str]:
 
 
 def _in_base64(secret: bytes) -> Iterable[str]:
-    """Bytes are logged in base64, which goes by threes. A secret may start at any of the three."""
+    """Base64 encodes three bytes at a time, so a secret has three forms, by where it starts."""
     for skipped in range(3) if len(secret) >= _SURE_LENGTH else ():
         rest = secret[skipped:]
         yield b64encode(rest[: len(rest) // 3 * 3]).decode()

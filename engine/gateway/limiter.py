@@ -18,18 +18,20 @@ from simledger.events.errors import OverBudget
 MIN_OUTPUT_TOKENS = 4096
 
 
-class Lane(NamedTuple):
-    """An endpoint's own limits."""
-
+class EndpointLimits(NamedTuple):
     name: str
     concurrency: int
     interval_s: float = 0.0
 
 
 class Claim(NamedTuple):
-    """`usd` covers the prompt, and the reply if that has a cap. Else a reply token costs `rate`."""
+    """What a call asks to reserve.
 
-    lane: Lane | None
+    `usd` covers the prompt, and the reply if that has a cap. If it has none, `rate` is the price of
+    each token of the reply.
+    """
+
+    endpoint: EndpointLimits | None
     usd: float = 0.0
     rate: float = 0.0
     max_tokens: int = 0  # the most that it asks room for. 0: all that is left, and to run alone
@@ -39,7 +41,7 @@ class Limits(Protocol):
     """A ticket stands for one call through all its attempts."""
 
     async def acquire(self, ticket: Hashable, claim: Claim) -> tuple[float, bool]:
-        """Wait until an attempt may go out. Gives its dollars, and if they are all that is left."""
+        """Wait for room. Gives the dollars reserved, and whether they are all that was left."""
 
     def settle(self, ticket: Hashable, usd: float | None) -> None:
         """The attempt has ended at this cost. None: it was turned away, and counts for nothing."""
@@ -64,20 +66,20 @@ class Limiter:
         self._settled = asyncio.Event()
 
     async def acquire(self, ticket: Hashable, claim: Claim) -> tuple[float, bool]:
-        lane = claim.lane
-        if lane and ticket not in self._held:  # kept between attempts, which eases a rate limit
-            if lane.name not in self._slots:
-                self._slots[lane.name] = asyncio.Semaphore(lane.concurrency)
-                self._all_slots += lane.concurrency
-            await self._slots[lane.name].acquire()
-            self._held[ticket] = self._slots[lane.name]
-        if not lane or not lane.interval_s:
+        endpoint = claim.endpoint
+        if endpoint and ticket not in self._held:  # kept between attempts, which eases a rate limit
+            if endpoint.name not in self._slots:
+                self._slots[endpoint.name] = asyncio.Semaphore(endpoint.concurrency)
+                self._all_slots += endpoint.concurrency
+            await self._slots[endpoint.name].acquire()
+            self._held[ticket] = self._slots[endpoint.name]
+        if not endpoint or not endpoint.interval_s:
             return await self._reserve(ticket, claim)
-        async with self._rate_queues.setdefault(lane.name, asyncio.Lock()):
-            if last := self._last_sent.get(lane.name):
-                await asyncio.sleep(last + lane.interval_s - time.monotonic())
+        async with self._rate_queues.setdefault(endpoint.name, asyncio.Lock()):
+            if last := self._last_sent.get(endpoint.name):
+                await asyncio.sleep(last + endpoint.interval_s - time.monotonic())
             grant = await self._reserve(ticket, claim)
-            self._last_sent[lane.name] = time.monotonic()
+            self._last_sent[endpoint.name] = time.monotonic()
             return grant
 
     def settle(self, ticket: Hashable, usd: float | None) -> None:

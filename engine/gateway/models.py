@@ -196,7 +196,7 @@ def read_catalog(models: str | os.PathLike[str] | Catalog | None) -> Catalog:
     if models is None or isinstance(models, Mapping):
         return {alias: resolve(model, {}, None) for alias, model in (models or {}).items()}
     catalog = {}
-    for alias, entry in read_toml(Path(models), "Mend that line.").items():
+    for alias, entry in read_toml(Path(models), "Fix that line.").items():
         try:
             if not isinstance(entry, dict) or not _is_entry(entry):
                 raise BadInput(

@@ -79,10 +79,10 @@ class Options:
             object.__setattr__(self, "reject", [self.reject])
 
 
-class Remembered(msgspec.Struct, frozen=True, kw_only=True):
+class SavedOptions(msgspec.Struct, frozen=True, kw_only=True):
     """What a run or a study keeps of its options, for the next time that it goes on.
 
-    A stranger may have written it, so an address here is compared with the user's, never used.
+    The file may come from someone else, so an address here is only compared with the user's.
     """
 
     max_calls: int | None = None
@@ -93,7 +93,7 @@ class Remembered(msgspec.Struct, frozen=True, kw_only=True):
     endpoints: dict[str, str] = {}  # by role, of the models that bring their own
 
     def fill(self, options: Options) -> Options:
-        """Limits hold until new ones are given."""
+        """The options, with the saved limits for those that are not given."""
         return replace(
             options,
             max_calls=self.max_calls if options.max_calls is None else options.max_calls,

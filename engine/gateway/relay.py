@@ -15,7 +15,7 @@ from simledger.engine.gateway.adaptations import (
     unsupported_in,
 )
 from simledger.engine.gateway.client import Client
-from simledger.engine.gateway.failures import PassingFailure, ProviderError, UnknownFailure
+from simledger.engine.gateway.failures import ProviderError, TransientFailure, UnknownFailure
 from simledger.engine.gateway.journal import Receipt
 from simledger.engine.gateway.requests import (
     EmbeddingResponse,
@@ -43,7 +43,7 @@ class Relay(Client):
             try:
                 exchange, headers = await self._exchange(request, additions)
                 response, receipt = self._understood(request, exchange, headers)
-            except PassingFailure as failure:
+            except TransientFailure as failure:
                 if request.stream.has_begun:  # the program has read part of it
                     failure.max_retries = 0
                 raise
@@ -140,7 +140,7 @@ class Relay(Client):
             if unsupported_in(error, request.params):
                 response = response or Response(error.message)
         if response is None:
-            if isinstance(failure, PassingFailure) and request.stream.has_begun:
+            if isinstance(failure, TransientFailure) and request.stream.has_begun:
                 failure.max_retries, failure.maybe_billed = 0, True
             raise failure
         usd = None if response.finish_reason or request.stream.has_begun else 0.0

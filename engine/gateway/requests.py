@@ -126,7 +126,7 @@ class Request(AnyRequest, frozen=True):
 
     @property
     def most_tokens(self) -> int:
-        """A token is never shorter than a byte. The schema may be sent in the prompt as well."""
+        """An upper bound: one token a byte, with the schema twice in case the prompt repeats it."""
         sent = encode((self.messages, self.params, self.schema, self.schema))
         return len(sent) + _TEMPLATE_TOKENS + len(_IMAGE.findall(sent)) * _MAX_IMAGE_TOKENS
 

@@ -20,14 +20,14 @@ from simledger.engine.gateway.models import (
     read_catalog,
     resolve,
 )
-from simledger.engine.gateway.options import Options, Remembered
+from simledger.engine.gateway.options import Options, SavedOptions
 from simledger.engine.gateway.prices import Price
 from simledger.engine.gateway.providers import Endpoint
 from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.events.core import Order, RunStarted
 from simledger.events.errors import BadInput
 
-R = TypeVar("R", bound=Remembered)
+R = TypeVar("R", bound=SavedOptions)
 
 
 class Router:
@@ -54,7 +54,7 @@ class Router:
     def continuing(
         cls,
         started: RunStarted,
-        remembered: Remembered,
+        saved: SavedOptions,
         given: Mapping[str, GivenModel | Embedder],
         options: Options,
     ) -> "Router":
@@ -63,7 +63,7 @@ class Router:
         for role, logged in models.items():
             same = [model for model in catalog.values() if model.identity == logged.identity]
             if len(same) > 1:
-                address = remembered.endpoints.get(role)
+                address = saved.endpoints.get(role)
                 same = [model for model in same if endpoint_of(model, options).address == address]
             models[role] = same[0] if same else logged
         for role, model in given.items():
@@ -105,7 +105,7 @@ class Router:
     def address(self, role: str) -> str:
         return endpoint_of(self.model(role), self.options).address
 
-    def lane(self, role: str) -> tuple[str, int, float]:
+    def limits(self, role: str) -> tuple[str, int, float]:
         """A name for the role's endpoint, its concurrency, and the seconds between its requests.
 
         Models at one address share its limits, and the strictest that any of them gives holds.
@@ -122,10 +122,14 @@ class Router:
 
     def least_time_s(self, latency_s: float) -> float:
         """A floor on the time that calls of this total latency need. Unknown under a rate."""
-        lanes = {self.lane(role) for role, model in self.models.items() if not model.is_inline}
-        if any(interval_s for _, _, interval_s in lanes):
+        endpoints = {
+            self.limits(role) for role, model in self.models.items() if not model.is_inline
+        }
+        if any(interval_s for _, _, interval_s in endpoints):
             return math.inf
-        return latency_s / min((slots for _, slots, _ in lanes), default=self.options.concurrency)
+        return latency_s / min(
+            (slots for _, slots, _ in endpoints), default=self.options.concurrency
+        )
 
     def price(self, role: str) -> Price | None:
         model, own = self.model(role), self.options.prices
@@ -148,19 +152,19 @@ class Router:
             params={role: model.params for role, model in models.items() if model.params},
         )
 
-    def pin(self, remembered: R, name: str, *, is_new: bool = False, by_model: bool = False) -> R:
+    def pin(self, saved: R, name: str, *, is_new: bool = False, by_model: bool = False) -> R:
         """Note each served model's address. One that differs from the noted one is refused.
 
         The refusal is raised when that model is needed, since a fork may need none. `name` is
         that of the run or the study. A new one has no addresses to keep to. In a study one
         role has many models, so `by_model` notes them apart.
         """
-        options, shared, own = self.options, remembered.endpoint, dict(remembered.endpoints)
+        options, shared, own = self.options, saved.endpoint, dict(saved.endpoints)
         for role, model in self.served.items():
             key = f"{role}={model.name}" if by_model else role
-            address, before = self.address(role), remembered.endpoints.get(key)
+            address, before = self.address(role), saved.endpoints.get(key)
             if before is None and not model.provider and not (is_new and model.base_url):
-                before = remembered.endpoint
+                before = saved.endpoint
             is_stated = model.base_url or (options.base_url and not model.provider)
             if before is None and (is_new or is_stated):
                 before = address
@@ -170,12 +174,12 @@ class Router:
                 own[key] = address
             else:
                 shared = address
-        return replace(remembered, endpoint=shared, endpoints=own)
+        return replace(saved, endpoint=shared, endpoints=own)
 
-    def remembered_in(self, remembered: R) -> R:
+    def saved_in(self, saved: R) -> R:
         """With this run's limits and prices, since a resume may come with no models file."""
         prices = {model.name: model.price for model in self.models.values() if model.price}
-        kept = remembered.keeping(self.options)
+        kept = saved.keeping(self.options)
         return replace(kept, prices=prices | kept.prices)
 
     def check(self, *, keys: bool = True) -> None:
@@ -214,7 +218,7 @@ class Router:
 
 
 def check_shared_options(routers: Iterable[Router], options: Options) -> None:
-    """An option that applies to no model is a slip, and ignoring it could misdirect a call."""
+    """An option that applies to no model is a mistake, and ignoring it could misdirect a call."""
     models = [model for router in routers for model in router.models.values()]
     served = [model for model in models if model.is_served]
     if options.models and all(model.name in (RULES, *LOCAL_EMBEDDERS) for model in models):

@@ -16,7 +16,7 @@ import aiohttp
 import msgspec
 import openai
 
-from simledger.engine.gateway.failures import PassingFailure
+from simledger.engine.gateway.failures import TransientFailure
 from simledger.engine.gateway.keys import Secrets
 from simledger.engine.gateway.providers import Endpoint
 from simledger.events.chain import MAX_LINE_BYTES
@@ -24,7 +24,7 @@ from simledger.events.encoding import plain
 from simledger.events.errors import Stopped
 
 _CONNECT_S = 10
-_RETRIES_BEFORE_CONTACT = 2  # a server that has never answered is more likely a wrong address
+_RETRIES_BEFORE_CONTACT = 2  # if the server has never answered, the address is probably wrong
 _MAX_BODY_BYTES = MAX_LINE_BYTES // 2
 
 
@@ -63,7 +63,7 @@ class Transport:
     async def opening(
         self, path: str, content: bytes, headers: Mapping[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """POST, and give the response to read. A failure of the connection is a passing one."""
+        """POST, and give the response to read. A failure of the connection is transient."""
         url = self._url + path + self._query
         try:
             async with (
@@ -82,14 +82,14 @@ class Transport:
                 "organisation signs its own, name its authority's file in SSL_CERT_FILE."
             )
         if issubclass(kind, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            failure = PassingFailure(
+            failure = TransientFailure(
                 f"{self.address} cannot be reached ({kind.__name__}). Is the server running?"
             )
             if not self._has_answered:
                 failure.max_retries = _RETRIES_BEFORE_CONTACT
             raise failure
         problem = f"The call to {self.address} broke off ({kind.__name__})."
-        raise PassingFailure(problem, maybe_billed=True)
+        raise TransientFailure(problem, maybe_billed=True)
 
     async def post(self, path: str, content: bytes) -> tuple[int, Any, Mapping[str, str]]:
         """The status, the body as JSON or else as text, and the headers."""

@@ -143,7 +143,7 @@ def read_completion(body: Any, request: Request, usage: Usage) -> Response:
 
 
 def tool_calls_of(calls: Iterable[dict[str, Any]], request: Request) -> tuple[dict[str, Any], ...]:
-    """With ids of our own, since a provider's are random and would differ between equal runs.
+    """The tool calls with ids of our own. A provider's are random, so equal runs would differ.
 
     They have nine letters and digits, as Mistral takes no others.
     """

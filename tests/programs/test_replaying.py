@@ -72,7 +72,7 @@ def test_an_output_named_only_at_replay_is_compared_with_the_file(program, count
         simledger.replay(run, command=command, output="out.txt")
 
 
-def test_a_slip_in_output_costs_no_reply(program, counting):
+def test_a_mistake_in_output_costs_no_reply(program, counting):
     command = program("open('out.txt', 'w').write(ask('a'))")
     with pytest.raises(BadInput, match=r"out\.txt"):
         simledger.exec(command, base_url=counting.url, output=["a/out.txt", "b/out.txt"])

@@ -170,7 +170,7 @@ def test_a_models_file_that_would_go_unused_is_an_error(cli, pair, auction_file,
         ('provider = "gemini"', "google"),
     ],
 )
-def test_a_slip_in_a_models_file_is_named(cli, pair, line, words):
+def test_a_mistake_in_a_models_file_is_named(cli, pair, line, words):
     Path("bad.toml").write_text(f'[near]\nname = "small"\n{line}\n')
     message = cli("run duel.py --models bad.toml --model near", expect=2).err
     assert "bad.toml" in message

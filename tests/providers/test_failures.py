@@ -84,8 +84,8 @@ def test_a_fork_asks_again_what_was_rejected(serve):
     server = serve(lambda request: TOO_LONG if number_in(request) == 1 else "yes")
     run = record(server, asking(*numbered(3)))
     assert run.results["result"] == ["yes", "rejected", "yes"]
-    server.answer = lambda request: "mended"
-    assert simledger.fork(run, base_url=server.url).results["result"] == ["yes", "mended", "yes"]
+    server.answer = lambda request: "fixed"
+    assert simledger.fork(run, base_url=server.url).results["result"] == ["yes", "fixed", "yes"]
 
 
 @pytest.mark.parametrize(

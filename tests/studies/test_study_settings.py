@@ -113,7 +113,7 @@ def test_a_model_for_one_role_keeps_the_file_s_others(nested, serve, cli):
 @pytest.mark.parametrize(
     "keys", [{"grid": {"model": ["a", "b"]}}, {"conditions": [{"model": "a", "gate.beta": 3}]}]
 )
-def test_a_rehearsal_takes_neither_the_name_nor_the_labels_of_the_real_models(nested, keys):
+def test_a_dry_run_takes_neither_the_name_nor_the_labels_of_the_real_models(nested, keys):
     study = sweep(nested(**keys), model="rules")
     assert study.name == "nested@rules"
     assert ["model" in condition.factors for condition in study.conditions] == [False]

@@ -222,8 +222,8 @@ def test_an_interrupted_or_killed_sweep_stops_its_worker_and_resumes(
 def test_a_retry_that_fails_sooner_loses_no_paid_reply(toy, toy_file, serve):
     server, code = serve(digit), toy_file.read_text()
     broken = code.replace('print("a scenario may print")', "1 / 0")
-    mended = code.replace("== config.fail_at", "is None")
-    for text, status in (code, "failed"), (broken, "failed"), (mended, "finished"):
+    fixed = code.replace("== config.fail_at", "is None")
+    for text, status in (code, "failed"), (broken, "failed"), (fixed, "finished"):
         toy_file.write_text(text)
         design = toy(scenario=find(toy_file), seeds=[2], set={"fail_at": 2})
         study = sweep(design, model="m", base_url=server.url, retry_failed=True)

@@ -65,10 +65,10 @@ def run(workshop_file):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """No page depends on how busy the machine is."""
-    monkeypatch.setattr(run_pages, "CHECK_PATIENCE_S", 60)
-    monkeypatch.setattr(store_pages, "LIST_PATIENCE_S", 60)
+    monkeypatch.setattr(run_pages, "CHECK_TIMEOUT_S", 60)
+    monkeypatch.setattr(store_pages, "LIST_TIMEOUT_S", 60)
     monkeypatch.setattr(pages, "NAMES_TIMEOUT_S", 60)
-    monkeypatch.setattr(search, "PATIENCE_S", 60)
+    monkeypatch.setattr(search, "TIMEOUT_S", 60)
 
 
 @pytest.fixture

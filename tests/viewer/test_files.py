@@ -117,7 +117,7 @@ def test_a_report_owns_up_to_what_it_lacks(run, workshop_file, cli, parse, monke
     raw_logs.forge(run.path, run.seqs("pair.evaluated")[0], candidate=0.0)
     Path(workshop_file).unlink()
     words = parse(simledger.report("a").read_text("utf-8")).words
-    for expected in ("fails its checks", "disagrees with", "not at hand", "are the first 1."):
+    for expected in ("fails its checks", "disagrees with", "not available", "are the first 1."):
         assert expected in words
     assert "--scenario FILE" in cli("figures a", expect=2).err
 

@@ -58,11 +58,11 @@ def test_an_explanation_that_raises_spoils_neither_the_page_nor_the_report(buggy
 
 def test_a_failed_run_says_what_ended_it(visit, parse):
     @simledger.scenario
-    async def doomed(run):
+    async def failing(run):
         raise LookupError
 
     with pytest.raises(ScenarioFailed):
-        simledger.record(doomed, name="a")
+        simledger.record(failing, name="a")
     for page in visit("/runs/a"), parse(simledger.report("a").read_text("utf-8")):
         assert "Its scenario raised LookupError" in page.words
 

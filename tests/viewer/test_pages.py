@@ -53,14 +53,14 @@ FILTERS = [
 ]
 
 
-@pytest.mark.parametrize("patience_s", [60, -1], ids=["in time", "out of time"])
+@pytest.mark.parametrize("timeout_s", [60, -1], ids=["in time", "out of time"])
 @pytest.mark.parametrize(("filter", "matches"), FILTERS, ids=[str(f) for f, _ in FILTERS])
 def test_paging_either_way_gives_each_match_once(
-    run, site, parse, monkeypatch, filter, matches, patience_s
+    run, site, parse, monkeypatch, filter, matches, timeout_s
 ):
     monkeypatch.setattr(search, "PAGE_EVENTS", 3)
     monkeypatch.setattr(search, "BLOCK_BYTES", 2000)
-    monkeypatch.setattr(search, "PATIENCE_S", patience_s)
+    monkeypatch.setattr(search, "TIMEOUT_S", timeout_s)
 
     def pages(label, **query):
         response = site.get("/runs/a/events", params=filter | query)
@@ -79,7 +79,7 @@ def test_paging_either_way_gives_each_match_once(
 def test_a_search_that_ran_out_of_time_says_so(run, visit, monkeypatch):
     assert "has not reached its end" not in visit("/runs/a/events", text="absent").words
     monkeypatch.setattr(search, "BLOCK_BYTES", 1)
-    monkeypatch.setattr(search, "PATIENCE_S", -1)
+    monkeypatch.setattr(search, "TIMEOUT_S", -1)
     assert "has not reached its end" in visit("/runs/a/events", text="absent").words
 
 
@@ -171,7 +171,7 @@ def test_only_checked_events_show_while_the_rest_is_checked(
     run.path.write_bytes(run.path.read_bytes().replace(edit, edit.upper()))
     go_on, summary = threading.Event(), Recording.summary
     monkeypatch.setattr(Recording, "summary", lambda self: go_on.wait(60) and summary(self))
-    monkeypatch.setattr(run_pages, "CHECK_PATIENCE_S", 0.01)
+    monkeypatch.setattr(run_pages, "CHECK_TIMEOUT_S", 0.01)
     page = visit("/runs/a", expect=500 if is_damaged_early else 200)
     assert page.events == ([] if is_damaged_early else list(range(100)))
     assert ("is damaged" if is_damaged_early else "is being checked") in page.words

@@ -53,7 +53,7 @@ class Task:
             return self._seed
 
     def child(self, *work: Any) -> Task:
-        """Counted by what it runs, so a library's own helpers cannot shift the program's."""
+        """Children are numbered by what they run, so a library's tasks cannot rename the user's."""
         kind = "/".join(_words(work, 0))
         self._children[kind] += 1
         place = f"{kind}/{self._children[kind]}"
@@ -160,8 +160,8 @@ class HeadStart:
             return time.process_time() - time.thread_time()
 
         # A program that always computes must not be held up at every start.
-        patience_s = _HEAD_START_CPU_S if self._times_busy < 8 else _BUSY_HEAD_START_CPU_S
-        cpu_limit_s, deadline = others_cpu_s() + patience_s, time.monotonic() + _HEAD_START_S
+        cpu_allowed_s = _HEAD_START_CPU_S if self._times_busy < 8 else _BUSY_HEAD_START_CPU_S
+        cpu_limit_s, deadline = others_cpu_s() + cpu_allowed_s, time.monotonic() + _HEAD_START_S
         self._waiting.add(own := str(threading.get_native_id()))
         try:
             # Twice, since one thread can wake another between the readings of the two.

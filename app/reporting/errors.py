@@ -16,7 +16,8 @@ def in_words(error: Exception) -> str:
 
 
 @contextmanager
-def blaming(what: str) -> Iterator[None]:
+def user_code(what: str) -> Iterator[None]:
+    """Turn any error of the user's code into `CodeFailed`, naming `what` raised it."""
     try:
         yield
     except (SimledgerError, OSError):

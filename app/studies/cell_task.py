@@ -23,8 +23,8 @@ from simledger.events.errors import (
     SimledgerError,
     UndeclaredEffect,
 )
-from simledger.programs.code import Program
 from simledger.programs.command import Command
+from simledger.programs.program import Program
 from simledger.registry import find
 from simledger.replay import runner
 from simledger.replay.metadata import Metadata, Source
@@ -60,8 +60,8 @@ class Setup:
         return [model.name for model in self.models.values() if model.is_served]
 
     @property
-    def can_travel(self) -> bool:
-        """Whether it is all names. A notebook's functions and classes exist only in its process."""
+    def is_picklable(self) -> bool:
+        """Whether another process can run it. A notebook's functions exist only in its own."""
         return not isinstance(self.scenario, Scenario) and not any(
             m.function for m in self.models.values()
         )

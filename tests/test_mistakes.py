@@ -1,4 +1,4 @@
-"""A slip in a scenario does no harm, or shows before the money is spent. Keys reach no file."""
+"""A mistake in a scenario does no harm, or shows before the money is spent. Keys reach no file."""
 
 import asyncio
 import base64
@@ -181,12 +181,12 @@ async def queueing(run):
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize(
-    "slip",
+    "mistake",
     [timed, timed_by_a_block, contending(asyncio.Lock), contending(asyncio.Semaphore), queueing],
 )
-def test_waiting_on_asyncio_ends_the_run_with_the_way_out(slip):
-    with pytest.raises(ScenarioFailed, match=r"test_slips.py, line \d+.*run\.gather"):
-        record(slip)
+def test_waiting_on_asyncio_ends_the_run_with_the_way_out(mistake):
+    with pytest.raises(ScenarioFailed, match=r"test_mistakes.py, line \d+.*run\.gather"):
+        record(mistake)
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, asyncio.CancelledError])

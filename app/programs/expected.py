@@ -1,4 +1,4 @@
-"""What a log expects of a program that runs again, and how to say that it has done otherwise."""
+"""The calls and events that a log expects of a program, and how to describe a difference."""
 
 import re
 from collections import defaultdict, deque
@@ -53,7 +53,7 @@ def key_of_event(tag: str, actor: str | None, data: bytes) -> str:
     return f"{tag} {actor} {data.decode()}"
 
 
-class Script:
+class ExpectedSteps:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.steps = deque(_steps_in(log))
@@ -79,7 +79,7 @@ class Script:
         return [{"role": "user", "content": text} for text in texts], {}
 
     def difference(self, task: str, messages: list[Any], params: dict[str, Any]) -> tuple[int, str]:
-        """The logged call that a strange request most likely stands for, and how the two differ."""
+        """The logged call that is most like an unexpected request, and how the two differ."""
         waiting = (
             step for steps in self.unclaimed.values() for step in steps if " " not in step.key
         )
