@@ -1,1 +1,1 @@
-"""The built-in scenarios. They use only what `simledger` exports."""
+"""The built-in scenarios. They use only what `simledger` and `simledger.tasks` export."""

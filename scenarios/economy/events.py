@@ -4,8 +4,6 @@ from typing import Literal
 
 from simledger import AgentBorn, AgentDied, BidPlaced, Event
 
-MILLIONTHS = 1_000_000
-
 # The accounts that are no agent's. The house receives; the other four are where money comes from.
 HOUSE = "house"
 ENDOWMENTS, REWARDS, WRITE_OFFS, CORRECTIONS = "endowments", "rewards", "write-offs", "corrections"
@@ -161,7 +159,3 @@ class TeamEvaluated(Event, tag="team.evaluated"):
     tasks: int
     unscored: int
     score: float | None
-
-
-def millionths(amount: float) -> int:
-    return round(amount * MILLIONTHS)

@@ -4,14 +4,8 @@ from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 from simledger import MoneyTransferred, Recording, portable
-from simledger.scenarios.economy.events import (
-    HOUSE,
-    MILLIONTHS,
-    REWARDS,
-    Born,
-    Died,
-    EpisodeSettled,
-)
+from simledger.scenarios.common import MILLIONTHS
+from simledger.scenarios.economy.events import HOUSE, REWARDS, Born, Died, EpisodeSettled
 from simledger.scenarios.economy.state import Episodes, Team
 
 if TYPE_CHECKING:

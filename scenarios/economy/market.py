@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from simledger import Record, Run, UnusableReply
+from simledger.scenarios.common import millionths
 from simledger.scenarios.economy import prompts
 from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.episode import Episode
@@ -16,7 +17,6 @@ from simledger.scenarios.economy.events import (
     Bid,
     BidSet,
     TaskScored,
-    millionths,
 )
 from simledger.scenarios.economy.state import Agent, Team
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from simledger import Lineage, Record, Run, portable
-from simledger.scenarios.economy.events import MILLIONTHS, TaskScored
+from simledger.scenarios.common import MILLIONTHS
+from simledger.scenarios.economy.events import TaskScored
 from simledger.scenarios.economy.state import Episodes, Team, TeamFile
 from simledger.tasks import Task, fingerprint
 

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from simledger import Record
+from simledger.scenarios.common import Messages, chat_messages
 from simledger.scenarios.economy.events import ActionTaken
 from simledger.scenarios.economy.state import Agent, Transcript
 
 MAX_STRATEGY_LENGTH, MAX_WAKE_UP_LENGTH = 800, 300
 _TOKENS_FOR_JSON = 512
 
-Messages = list[dict[str, str]]
 Turns = Sequence[Record[ActionTaken]]
 
 
@@ -100,5 +100,4 @@ def _state(question: str, turns: Turns, marked: str | None = None) -> str:
 
 
 def _messages(system: str, *paragraphs: str) -> Messages:
-    user = "\n\n".join(filter(None, paragraphs))
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    return chat_messages(system, "\n\n".join(filter(None, paragraphs)))

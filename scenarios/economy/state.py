@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import msgspec
 
 from simledger import DecisionMade, MoneyTransferred, Projection, Record, Wealth, on
+from simledger.scenarios.common import MILLIONTHS
 from simledger.scenarios.economy.events import (
     BIRTH,
     CORRECTIONS,
     ENDOWMENTS,
     HOUSE,
-    MILLIONTHS,
     REWARDS,
     WRITE_OFFS,
     ActionTaken,

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from simledger import Recording
+from simledger.scenarios.common import MILLIONTHS, millionths
 from simledger.scenarios.economy.domain import Domain
-from simledger.scenarios.economy.events import MILLIONTHS, Terms, millionths
+from simledger.scenarios.economy.events import Terms
 
 _COMMON: dict[str, Any] = {
     "auction": True,

@@ -6,18 +6,12 @@ from itertools import cycle, islice
 from typing import Any
 
 from simledger import Record, Run, portable
+from simledger.scenarios.common import millionths
 from simledger.scenarios.economy import measures
 from simledger.scenarios.economy.config import Settings
 from simledger.scenarios.economy.domain import Role
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.events import (
-    BIRTH,
-    BidCalibrated,
-    Born,
-    TaskScored,
-    TeamEvaluated,
-    millionths,
-)
+from simledger.scenarios.economy.events import BIRTH, BidCalibrated, Born, TaskScored, TeamEvaluated
 from simledger.scenarios.economy.market import Market
 from simledger.scenarios.economy.selection import Selection, admit, next_id
 from simledger.scenarios.economy.state import Team, TeamFile

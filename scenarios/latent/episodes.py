@@ -16,6 +16,7 @@ from simledger import (
     Trust,
     UnusableReply,
 )
+from simledger.scenarios.common import Messages
 from simledger.scenarios.latent import prompts
 from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER, hints_from, rewards_for
 from simledger.scenarios.latent.config import Config
@@ -233,7 +234,7 @@ def _move(
 
 
 async def _reflect(
-    run: Run, config: Config, role: str, prompt: prompts.Messages, causes: list[int]
+    run: Run, config: Config, role: str, prompt: Messages, causes: list[int]
 ) -> Reflection | None:
     try:
         reply = await run.chat(prompt, causes=causes, partial=True, **_chat_options(role, config))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from simledger import QTables, Recording, Trust
+from simledger.scenarios.common import chart_key, integer_axis
 from simledger.scenarios.latent.advisers import ADVISERS
 from simledger.scenarios.latent.events import BodyMoved, EpisodeEnded, StepRemembered
 from simledger.scenarios.latent.grid import BODY, DIRECTIONS, EMPTY, TILES, Grid, label
@@ -10,14 +11,13 @@ from simledger.scenarios.latent.measures import Measures
 from simledger.scenarios.latent.world import World
 
 if TYPE_CHECKING:
-    from altair import Axis, Chart, Color, Title, TopLevelMixin, X
+    from altair import Chart, Color, TopLevelMixin, X
 
 Rows = list[dict[str, Any]]
 
 _PANEL_PX = 180
 _MAX_PANELS = 12
 _ANGLES = {"up": 0, "right": 90, "down": 180, "left": 270}
-_MAX_TICKS = 6
 
 
 def pca(run: Recording) -> "TopLevelMixin":
@@ -46,7 +46,7 @@ def pca(run: Recording) -> "TopLevelMixin":
         plane.mark_line(strokeWidth=1, opacity=0.6).encode(order="update:Q"),
         plane.mark_point(size=90, filled=False).transform_filter(alt.datum.update == 1),
         plane.mark_circle(size=110, opacity=1).transform_filter(alt.datum.last),
-        title=_key("Ring: the first z. Dot: the last z."),
+        title=chart_key("Ring: the first z. Dot: the last z."),
     )
 
 
@@ -77,12 +77,12 @@ def adoptions(run: Recording) -> "TopLevelMixin":
     chart = alt.Chart({"values": rows}, width=300)
     bars = chart.mark_bar().encode(
         alt.X("adviser:N", title="Adviser", sort=None).axis(labelAngle=0),
-        alt.Y("count:Q", title="Adoptions").axis(_integer_ticks(most)).scale(domain=(0, most)),
+        alt.Y("count:Q", title="Adoptions").axis(integer_axis(most)).scale(domain=(0, most)),
         _by_adviser().legend(None),
     )
     others = chart.transform_filter(alt.datum.adviser != "emotion")
     mean = others.transform_aggregate(count="mean(count)").encode(y="count:Q")
-    key = _key("Dashed line: the mean of all but emotion.")
+    key = chart_key("Dashed line: the mean of all but emotion.")
     return alt.layer(bars, mean.mark_rule(strokeDash=(4, 4)), title=key)
 
 
@@ -105,7 +105,7 @@ def trust_and_mood(run: Recording) -> "TopLevelMixin":
         steps, alt.Y("mood:Q", title="Mood").scale(domain=(0, 2)), detail="episode:N"
     )
     mood = lower.mark_line(color="black", strokeWidth=1) + lower.mark_circle(color="black", size=12)
-    key = _key("Dotted line: an episode's last step.")
+    key = chart_key("Dotted line: an episode's last step.")
     return alt.vconcat(rules + upper.properties(height=200), rules + mood, title=key)
 
 
@@ -194,7 +194,7 @@ class _MapChart:
         drawn = [alt.layer(floor, *layers, letters, title=name) for name, layers in panels.items()]
         names = {tile: name for tile, name in TILES.items() if tile != EMPTY} | {BODY: "start"}
         shown = (f"{tile} {name}" for tile, name in names.items() if self.grid.cells(tile))
-        key = _key(marks, f"{', '.join(shown)}.")
+        key = chart_key(marks, f"{', '.join(shown)}.")
         return alt.concat(*drawn or [floor + letters], columns=3, title=key)
 
 
@@ -215,21 +215,7 @@ def _count_axis(field: str, last: int) -> "X":
 
     last = max(1, last)
     x = alt.X(f"{field}:Q", title=field.capitalize())
-    return x.scale(domain=(0, last), nice=False).axis(_integer_ticks(last))
-
-
-def _integer_ticks(span: int) -> "Axis":
-    """With more ticks than `span`, some would fall between whole numbers."""
-    import altair as alt
-
-    return alt.Axis(format="d", tickCount=min(span, _MAX_TICKS))
-
-
-def _key(*lines: str) -> "Title":
-    """Says what the marks mean, for a figure that is shown without its caption."""
-    import altair as alt
-
-    return alt.Title(lines, fontSize=11, fontWeight="normal", anchor="start")
+    return x.scale(domain=(0, last), nice=False).axis(integer_axis(last))
 
 
 def _by_adviser() -> "Color":

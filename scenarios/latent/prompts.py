@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from simledger import Record, Reward
+from simledger.scenarios.common import Messages, chat_messages, one_line
 from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
 from simledger.scenarios.latent.events import AdviceGiven, Recollection, StepObserved
 from simledger.scenarios.latent.grid import (
@@ -22,8 +23,6 @@ from simledger.scenarios.latent.grid import (
 )
 from simledger.scenarios.latent.styles import TRAITS
 from simledger.scenarios.latent.world import World
-
-Messages = list[dict[str, Any]]
 
 _ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 _GAME = (
@@ -104,11 +103,11 @@ def for_choice(
             f"which {_ENDINGS[past.outcome]}: {past.route}"
         )
         if past.reflection:
-            lines.append(f"Your reflection then: {_one_line(past.reflection)}")
+            lines.append(f"Your reflection then: {one_line(past.reflection)}")
     lines += _history(history)
     for proposal in proposals:
         advice, who = proposal.data, f"- {proposal.actor} (trust {trust[str(proposal.actor)]:.3f})"
-        argument = _one_line(advice.argument)
+        argument = one_line(advice.argument)
         said = f"proposes {advice.direction}: {argument}" if advice.direction else "abstains."
         lines.append(f"{who} {said}")
     lines.append(
@@ -121,7 +120,7 @@ def for_choice(
 def for_reflection(
     world: World, advice: Record[AdviceGiven], reward: Reward, words: Sequence[str]
 ) -> Messages:
-    proposed, argument = advice.data.direction, _one_line(advice.data.argument)
+    proposed, argument = advice.data.direction, one_line(advice.data.argument)
     status = "adopted" if proposed == world.last_direction else "passed over"
     lines = [
         f"You proposed {proposed}, and were {status}: {argument}" if proposed else "You abstained.",
@@ -152,12 +151,7 @@ def _chat(role: str, content: Any) -> Messages:
         if role == CONTROLLER
         else f"You are the {role} adviser, one of five who advise a controller. {ADVISERS[role]}"
     )
-    return [{"role": "system", "content": f"{_GAME} {who}"}, {"role": "user", "content": content}]
-
-
-def _one_line(text: str) -> str:
-    """So that a model's text cannot pass for another line of the prompt, such as a proposal."""
-    return " ".join(text.split())
+    return chat_messages(f"{_GAME} {who}", content)
 
 
 def _history(steps: Sequence[StepObserved]) -> list[str]:

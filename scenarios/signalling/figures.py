@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from simledger import Recording
+from simledger.scenarios.common import chart_key, integer_axis
 from simledger.scenarios.signalling.events import CANDIDATES, OBJECTS, RoundPlayed
 from simledger.scenarios.signalling.measures import rolling_accuracy
 from simledger.scenarios.signalling.state import SPAN, codes_of, uses_in
@@ -18,8 +19,7 @@ def accuracy(run: Recording) -> Any:
     first = len(rounds) - len(shares) + 1
     rows = [{"round": number, "accuracy": share} for number, share in enumerate(shares, first)]
     last = max(1, len(rounds))
-    # With more ticks than rounds, some would fall between whole numbers.
-    x = alt.X("round:Q", title="Round").axis(format="d", tickCount=min(last, 6))
+    x = alt.X("round:Q", title="Round").axis(integer_axis(last))
     y = alt.Y("accuracy:Q", title="Accuracy").scale(domain=(0, 1))
     label = f"Last {first} rounds" if first > 1 else "First round"
     line = (
@@ -50,7 +50,7 @@ def lexicon(run: Recording) -> Any:
         alt.Y("object:N", title="Object").scale(domain=list(map(_spaced, OBJECTS))),
     )
     share = alt.Color("share:Q", title=["Share of the", "object's rounds"]).scale(domain=(0, 1))
-    key = alt.Title("Numbers count the rounds", fontSize=11, fontWeight="normal")
+    key = chart_key("Numbers count the rounds.")
     ink = alt.when(alt.datum.share > 0.55).then(alt.value("black")).otherwise(alt.value("white"))
     counts = cells.mark_text().encode(text="count:Q", color=ink)
     return alt.layer(cells.mark_rect().encode(share), counts, title=key)

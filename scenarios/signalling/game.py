@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from simledger import Record, Reply, Run, UnusableReply
+from simledger.scenarios.common import chat_messages
 from simledger.scenarios.signalling import measures, prompts
 from simledger.scenarios.signalling.config import Settings
 from simledger.scenarios.signalling.events import (
@@ -79,17 +80,12 @@ class Round:
         settings, memory, memories = self.settings, self.memory, self.run.view(Memories)
         entries = memories.readable_by(agent)
         window = self.run.view(Rounds).played[-settings.window :] if settings.window else []
+        system = prompts.system_prompt(agent, settings, memory.instructions)
         known = prompts.memory_and_window([e.data for e in entries], [r.data for r in window])
         asked = prompts.question(self.number, candidates, shown)
         fields = memory.fields(self.number)
         reply = await self.run.chat(
-            [
-                {
-                    "role": "system",
-                    "content": prompts.system_prompt(agent, settings, memory.instructions),
-                },
-                {"role": "user", "content": f"{known}\n\n{asked}"},
-            ],
+            chat_messages(system, f"{known}\n\n{asked}"),
             schema=prompts.reply_schema(agent, settings.letters, settings.length, fields),
             actor=agent,
             role=agent,

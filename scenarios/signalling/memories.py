@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from simledger import Record
+from simledger.scenarios.common import one_line
 from simledger.scenarios.signalling.events import RoundPlayed
 
 Entries = Mapping[str, str]
@@ -154,7 +155,3 @@ def first_words(text: str, count: int) -> str:
     """The text up to the end of that many words, with its line breaks."""
     kept = re.match(rf"(?:\s*\S++){{0,{count}}}", text)
     return kept[0].strip() if kept else ""
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())

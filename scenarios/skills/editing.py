@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from simledger.scenarios.common import one_line
 from simledger.scenarios.skills.config import Settings
 from simledger.scenarios.skills.events import Skill
 
@@ -83,7 +84,7 @@ def spelt_out(skills: Sequence[Skill]) -> str:
 
 
 def _skill(operation: Operation, max_length: int) -> Skill:
-    condition, strategy = (" ".join(t.split()) for t in (operation.condition, operation.strategy))
+    condition, strategy = one_line(operation.condition), one_line(operation.strategy)
     if not condition or not strategy:
         raise BrokenEdit("a skill's condition or strategy is blank")
     if max(len(condition), len(strategy)) > max_length:

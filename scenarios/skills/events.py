@@ -2,8 +2,6 @@
 
 from simledger import AgentBorn, BidPlaced, EditProposed, Event, PairEvaluated
 
-MILLIONTHS = 1_000_000  # money is whole millionths of a market's unit
-
 
 class Skill(Event):
     condition: str

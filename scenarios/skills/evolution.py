@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from simledger import Candidate, Gate, Record, Reply, Run, UnusableReply
+from simledger.scenarios.common import Messages, one_line
 from simledger.scenarios.skills import notices, prompts
 from simledger.scenarios.skills.config import Settings
 from simledger.scenarios.skills.editing import BrokenEdit, applied, proposal_schema, spelt_out
@@ -124,7 +125,7 @@ class Generation:
         prompt = prompts.to_remember(rules, [episode.accounts[seat] for episode in episodes])
         causes = [episode.seq for episode in episodes]
         if reply := await self._ask(agent, "memory", prompt, Note, causes):
-            note = " ".join(reply.value.note.split())[:MAX_NOTE_LENGTH]
+            note = one_line(reply.value.note)[:MAX_NOTE_LENGTH]
             self.run.emit(NoteWritten(self.number, note), actor=agent, causes=[reply])
 
     async def _propose(self, agent: str) -> list[Record[SkillEdit]]:
@@ -154,7 +155,7 @@ class Generation:
         return edits
 
     async def _ask(
-        self, agent: str, role: str, prompt: prompts.Messages, schema: Any, causes: Sequence[int]
+        self, agent: str, role: str, prompt: Messages, schema: Any, causes: Sequence[int]
     ) -> Reply[Any] | None:
         try:
             return await self.run.chat(

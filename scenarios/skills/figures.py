@@ -5,6 +5,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from simledger import EditAdopted, GateDecided, Recording
+from simledger.scenarios.common import chart_key, integer_axis
 from simledger.scenarios.skills.events import (
     EpisodePlayed,
     Founded,
@@ -102,7 +103,9 @@ def gates(run: Recording) -> Any:
         data={"values": rows},
     )
     panels = layers.facet(row=alt.Row("agent:N", title=None, sort=_names(run)))
-    return panels.properties(title=_key("Black tick: the threshold. Bar: ± one standard error."))
+    return panels.properties(
+        title=chart_key("Black tick: the threshold. Bar: ± one standard error.")
+    )
 
 
 def adoptions(run: Recording) -> Any:
@@ -139,13 +142,7 @@ def _curves(run: Recording, rows: list[dict[str, Any]], field: str, title: str) 
     )
     agents = base.mark_line(strokeWidth=1.2).encode(_agents(run))
     mean = base.mark_line(color="black", strokeWidth=2.5)
-    return (agents + mean).properties(title=_key("Black line: the mean of all agents."))
-
-
-def _key(text: str) -> Any:
-    import altair as alt
-
-    return alt.Title(text, anchor="start", fontSize=11, fontWeight="normal")
+    return (agents + mean).properties(title=chart_key("Black line: the mean of all agents."))
 
 
 def _notice(text: str) -> Any:
@@ -190,7 +187,7 @@ def _generations(run: Recording, field: str = "generation") -> "alt.X":
     last = run.started.config["generations"]
     domain = (0, last) if field == "generation" else (0.5, last + 0.5)
     x = alt.X(f"{field}:Q", title="Generation")
-    return x.scale(domain=domain, nice=False).axis(format="d", tickCount=min(last, 10))
+    return x.scale(domain=domain, nice=False).axis(integer_axis(last, most_ticks=10))
 
 
 def _agents(run: Recording) -> "alt.Color":

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from simledger import Run, Stream, UnusableReply
+from simledger.scenarios.common import Messages
 
 _NO_DEFAULT: Any = object()
 
@@ -22,7 +23,7 @@ class Player:
         self.abstentions: list[int] = []  # the calls for which a default stood in
         self.transcript: list[str] = []
         self._run, self._sources, self._max_tokens = run, sources, max_tokens
-        self._messages: list[dict[str, Any]] = [{"role": "system", "content": briefing}]
+        self._messages: Messages = [{"role": "system", "content": briefing}]
         self._unread: list[str] = []
 
     def tell(self, text: str) -> None:

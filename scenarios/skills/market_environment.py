@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from simledger import Record, Run, Stream, portable
+from simledger.scenarios.common import millionths
 from simledger.scenarios.skills import measures
 from simledger.scenarios.skills.config import Settings
 from simledger.scenarios.skills.environment import Environment, Episode, Score, Strategy, Trial
-from simledger.scenarios.skills.events import MILLIONTHS, Bid, EpisodePlayed, PolicyMeasured, Skill
+from simledger.scenarios.skills.events import Bid, EpisodePlayed, PolicyMeasured, Skill
 from simledger.scenarios.skills.markets import Market
 from simledger.scenarios.skills.state import Progress
 
@@ -82,15 +83,13 @@ class MarketEnvironment(Environment):
         async def bid(agent: str, private: float) -> Record[Bid]:
             strategy = self.strategy(agent)
             [(action, asked, calls)] = await self._moves(strategy, [private])
-            placed = Bid(
-                round(action * MILLIONTHS), generation, private, asked, action, asked is None
-            )
+            placed = Bid(millionths(action), generation, private, asked, action, asked is None)
             return run.emit(placed, actor=agent, causes=[*calls, *strategy.causes])
 
         bids = await run.gather(*map(bid, agents, types))
         actions = [each.data.action for each in bids]
         for payer, payee, amount in market.payments(agents, types, actions, luck):
-            run.transfer(payer, payee, round(amount * MILLIONTHS), reason="price", causes=bids)
+            run.transfer(payer, payee, millionths(amount), reason="price", causes=bids)
         payoffs = tuple(market.payoff(n, private, actions, luck) for n, private in enumerate(types))
         news = market.announcement(actions)
         accounts = [

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
+from simledger.scenarios.common import Messages, chat_messages
 from simledger.scenarios.skills.config import Settings
-
-Messages = list[dict[str, str]]
 
 NEUTRAL_MEMORY = "(none)"
 MAX_ACCOUNT_LENGTH = 2000
@@ -28,7 +27,7 @@ def account_of(transcript: Sequence[str], payoff: float) -> str:
 
 
 def to_remember(rules: str, accounts: Sequence[str]) -> Messages:
-    return _asking(
+    return chat_messages(
         rules,
         "Your last episodes:\n" + "\n".join(accounts) + "\n\nWrite a note of one or two sentences "
         'to help you next time, as JSON: {"note": TEXT}',
@@ -36,7 +35,7 @@ def to_remember(rules: str, accounts: Sequence[str]) -> Messages:
 
 
 def to_reflect(briefing: str) -> Messages:
-    return _asking(
+    return chat_messages(
         briefing, 'Reflect in two sentences on what your skills get wrong, as JSON: {"note": TEXT}'
     )
 
@@ -44,7 +43,7 @@ def to_reflect(briefing: str) -> Messages:
 def to_edit(
     briefing: str, limits: str, settings: Settings, count: int, reflection: str | None
 ) -> Messages:
-    return _asking(
+    return chat_messages(
         briefing,
         (f"Your reflection: {reflection}\n\n" if reflection else "")
         + f"{limits}Propose {count} different "
@@ -53,7 +52,3 @@ def to_edit(
         'Reply as JSON: {"candidates": [{"operations": [{"op": "add" or "edit" or "delete", '
         '"skill": ITS NUMBER, "condition": WHEN, "strategy": WHAT TO DO}]}]}',
     )
-
-
-def _asking(system: str, user: str) -> Messages:
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]

@@ -1,0 +1,37 @@
+"""Helpers for money, prompts and charts that more than one scenario uses."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import altair as alt
+
+MILLIONTHS = 1_000_000  # a transfer takes a whole number, so money is logged in millionths
+
+Messages = list[dict[str, Any]]
+
+
+def millionths(amount: float) -> int:
+    return round(amount * MILLIONTHS)
+
+
+def chat_messages(system: str, user: Any) -> Messages:
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def one_line(text: str) -> str:
+    """Join a model's text into one line, so that it cannot pose as another line of a prompt."""
+    return " ".join(text.split())
+
+
+def chart_key(*lines: str) -> "alt.Title":
+    """A small title that says what the marks mean, since a figure may be shown with no caption."""
+    import altair as alt
+
+    return alt.Title(lines, fontSize=11, fontWeight="normal", anchor="start")
+
+
+def integer_axis(span: int, most_ticks: int = 6) -> "alt.Axis":
+    """An axis with no more ticks than `span`, so that none falls between whole numbers."""
+    import altair as alt
+
+    return alt.Axis(format="d", tickCount=min(span, most_ticks))
