@@ -7,12 +7,13 @@ import os
 from typing import Any
 
 from simledger import Demo, Recording, Run, record, scenario
-from simledger.scenarios.economy import biography, figures, invariants
+from simledger.scenarios.economy import figures, invariants
 from simledger.scenarios.economy.config import Config, Settings
 from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.domains import accelerator, cloudcast
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.events import Born, Died
+from simledger.scenarios.economy.explanations import explain_agent
 from simledger.scenarios.economy.players import rules
 from simledger.scenarios.economy.state import Agent, Episodes, Team
 from simledger.scenarios.economy.terms import terms_in_force
@@ -46,7 +47,7 @@ PARTS: dict[str, Any] = {
         *(invariants.accounts, invariants.auctions, invariants.bids),
         *(invariants.population, invariants.lineage, invariants.evaluation, cloudcast.costs),
     ),
-    "explanations": {Born: biography.explain, Died: biography.explain},
+    "explanations": {Born: explain_agent, Died: explain_agent},
     "figures": figures.ALL,
     "money_unit": "millionths",
     "settings_in_force": terms_in_force,

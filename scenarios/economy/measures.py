@@ -26,7 +26,7 @@ def of_training(run: Run) -> dict[str, Any]:
         "untrained_score": before,
         "gain": None if before is None or after is None else after - before,
         "train_score": portable.mean_or_none(episodes.training_scores.values()),
-        **_oddities(episodes),
+        **_scoring_problems(episodes.results()),
         "agents": len(living),
         "births": sum(life.parent is not None for life in lives),
         "deaths": sum(life.died is not None for life in lives),
@@ -41,7 +41,9 @@ def of_training(run: Run) -> dict[str, Any]:
 def of_single_agent(run: Run) -> dict[str, Any]:
     episodes = run.view(Episodes)
     score = episodes.evaluations[-1].score if episodes.evaluations else None
-    return {"test_score": score, **_oddities(episodes)} | dict.fromkeys(_OF_TRAINING)
+    return {"test_score": score, **_scoring_problems(episodes.results())} | dict.fromkeys(
+        _OF_TRAINING
+    )
 
 
 def of_frozen(
@@ -58,7 +60,7 @@ def of_frozen(
         "score": portable.mean_or_none(result.score for result in results),
         "test_score": portable.mean_or_none(result.score for result in new),
         "seen_in_training": len(results) - len(new),
-        **_count_oddities(results),
+        **_scoring_problems(results),
         "answers": [
             {"task": result.task, "answer": result.answer, "score": result.score}
             for result in results
@@ -102,12 +104,7 @@ def _entropy(chains: Sequence[tuple[str, ...]]) -> float | None:
     return portable.mean_or_none(portable.log(len(chains) / counts[each], 2) for each in chains)
 
 
-def _oddities(episodes: Episodes) -> dict[str, int]:
-    ended = (transcript.scored for transcript in episodes.transcripts.values())
-    return _count_oddities([scored.data for scored in ended if scored])
-
-
-def _count_oddities(results: Sequence[TaskScored]) -> dict[str, int]:
+def _scoring_problems(results: Sequence[TaskScored]) -> dict[str, int]:
     notes = Counter(result.note for result in results)
     return {
         "unscored": sum(result.score is None for result in results),

@@ -181,6 +181,10 @@ class Episodes(Projection, name="episodes"):
     def evaluated(self, record: Record[TeamEvaluated]) -> None:
         self.evaluations.append(record.data)
 
+    def results(self) -> list[TaskScored]:
+        """The result of each episode that has ended."""
+        return [each.scored.data for each in self.transcripts.values() if each.scored]
+
     def failure_of(self, agent: str) -> Transcript | None:
         """The last training episode short of full marks that it acted in, else the team's last."""
         return self._failures.get(agent) or self._failures.get(None)

@@ -11,7 +11,14 @@ from simledger.scenarios.economy import measures
 from simledger.scenarios.economy.config import Settings
 from simledger.scenarios.economy.domain import Role
 from simledger.scenarios.economy.episode import Episode
-from simledger.scenarios.economy.events import BIRTH, BidCalibrated, Born, TaskScored, TeamEvaluated
+from simledger.scenarios.economy.events import (
+    BIRTH,
+    BidCalibrated,
+    Born,
+    Phase,
+    TaskScored,
+    TeamEvaluated,
+)
 from simledger.scenarios.economy.market import Market
 from simledger.scenarios.economy.selection import Selection, admit, next_id
 from simledger.scenarios.economy.state import Team, TeamFile
@@ -93,15 +100,10 @@ class Society:
 
     async def calibrate(self, train: Sequence[Task]) -> None:
         """Set the base bid a little above what the untrained team earns for an answer."""
-
-        async def attempt(n: int, task: Task) -> Record[TaskScored]:
-            episode = Episode(self.run, task, f"calibration-{n}", "calibration", 0, self.params)
-            return await Market(self.domain, episode, frozen=True).play()
-
         terms = self.team.terms
         if not (tasks := list(islice(cycle(train), terms.calibration_tasks))):
             return
-        scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
+        scored = await self._play_all_frozen(tasks, "calibration", "calibration", 0)
         if scores := [each.data.score for each in scored if each.data.score is not None]:
             pay = [terms.answer_scale * terms.signal(score) for score in scores]
             deviation = math.sqrt(portable.variance(pay, sample=False))
@@ -122,24 +124,34 @@ class Society:
     async def practise(self, lessons: Sequence[Task]) -> None:
         """Give a lone agent as many episodes as a market gets, each building on the last."""
         for number, task in enumerate(lessons, 1):
-            episode = Episode(self.run, task, f"alone-{number}", "test", number, self.params)
-            await Market(self.domain, episode, frozen=True).play()
+            await self._play_frozen(task, f"alone-{number}", "test", number)
 
     async def evaluate(self, tasks: Sequence[Task], after: int) -> list[Record[TaskScored]]:
-        async def attempt(n: int, task: Task) -> Record[TaskScored]:
-            episode = Episode(self.run, task, f"test-{after}-{n}", "test", after, self.params)
-            return await Market(self.domain, episode, frozen=True).play()
-
+        """Test the frozen team, once it has had `after` training episodes."""
         if not tasks:
             return []
         digest = self.team.digest()
-        scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
+        scored = await self._play_all_frozen(tasks, f"test-{after}", "test", after)
         scores = [record.data.score for record in scored]
         summary = TeamEvaluated(
             after, digest, len(tasks), scores.count(None), portable.mean_or_none(scores)
         )
         self.run.emit(summary, causes=scored)
         return scored
+
+    async def _play_all_frozen(
+        self, tasks: Sequence[Task], prefix: str, phase: Phase, number: int
+    ) -> list[Record[TaskScored]]:
+        numbered = enumerate(tasks, 1)
+        return await self.run.gather(
+            *(self._play_frozen(task, f"{prefix}-{n}", phase, number) for n, task in numbered)
+        )
+
+    async def _play_frozen(
+        self, task: Task, name: str, phase: Phase, number: int
+    ) -> Record[TaskScored]:
+        episode = Episode(self.run, task, name, phase, number, self.params)
+        return await Market(self.domain, episode, frozen=True).play()
 
     def _admit(self, birth: Born, endowed: bool) -> None:
         if verdict := self.run.decide(BIRTH, birth.agent, True, causes=[self.opened]):

@@ -8,10 +8,10 @@ from simledger.scenarios.latent.advisers import ADVISERS, CONTROLLER
 from simledger.scenarios.latent.config import Config
 from simledger.scenarios.latent.episodes import play_episode, set_up
 from simledger.scenarios.latent.events import Adoption
+from simledger.scenarios.latent.explanations import explain_adoption
 from simledger.scenarios.latent.memory import Memory
 from simledger.scenarios.latent.rules import rules
 from simledger.scenarios.latent.styles import Styles
-from simledger.scenarios.latent.why import explain_adoption
 from simledger.scenarios.latent.world import World
 
 __all__ = ["latent"]

@@ -1,11 +1,21 @@
 """The method's settings. The paper fixes only the number of agents; the other values are ours."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field
+from pydantic import (
+    BaseModel,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
+from simledger import Stream
+from simledger.scenarios.skills.dilemma import Dilemma
 from simledger.scenarios.skills.game import Game
-from simledger.scenarios.skills.markets import Market
+from simledger.scenarios.skills.markets import MARKETS, Market
+from simledger.scenarios.skills.prompt_game import PromptGame
+from simledger.tasks import TaskSettings
 
 
 class Sizes(NamedTuple):
@@ -73,3 +83,51 @@ class Settings(BaseModel):
                 "margin of 0 or more"
             )
         return sizes
+
+
+_GAME_OF_SETTING = {"market": "market"} | dict.fromkeys(
+    ("first_prompt", *TaskSettings.model_fields), "prompt"
+)
+
+
+class Config(TaskSettings, Settings):
+    """The built-in scenario's settings. It knows its game, so it logs every size as a number."""
+
+    game: Literal["market", "dilemma", "prompt"] = Field(
+        default="market",
+        description="A market, a repeated game (2 agents), or a prompt for `tasks` (1 agent).",
+    )
+    market: Literal["auction", "cournot"] = Field(default="auction", description="Which market.")
+    first_prompt: str = Field(
+        default="Solve the task.", pattern=r"\S", description="The prompt to improve."
+    )
+
+    @model_validator(mode="after")
+    def _fit_to_the_game(self) -> Self:
+        for name, game in _GAME_OF_SETTING.items():
+            if self.game != game and getattr(self, name) != Config.model_fields[name].default:
+                raise ValueError(f"{name} is a setting of game={game}. Set that, or drop {name}")
+        if self.game != "market" and "agents" not in self.model_fields_set:
+            self.agents = 1 if self.game == "prompt" else 2
+        if (self.agents == 1) != (self.game == "prompt"):
+            needed = "one player. Set agents=1" if self.game == "prompt" else "2 or more agents"
+            raise ValueError(f"game={self.game} takes {needed}")
+        if self.market == "cournot" and not 3 <= self.agents <= 15:
+            raise ValueError(
+                "Cournot's equilibrium lies within the allowed quantities only for 3 to 15 agents"
+            )
+        if self.game == "prompt" and not all(self.train_and_test(Stream(0))):
+            raise ValueError(
+                "game=prompt needs tasks both to train on and to hold out. Give more tasks, with "
+                "both kinds in any `split` column, and a test_size above 0"
+            )
+        kinds: dict[str, type[Game]] = {"dilemma": Dilemma, "prompt": PromptGame, **MARKETS}
+        sizes = self.sizes_for(kinds[self.market if self.game == "market" else self.game])
+        self.pairs, self.pair_episodes, self.margin = sizes
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_other_games(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A dilemma's log should not say that its market is the auction."""
+        given: dict[str, Any] = dump(self)
+        return {k: v for k, v in given.items() if _GAME_OF_SETTING.get(k, self.game) == self.game}

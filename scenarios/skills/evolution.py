@@ -5,17 +5,17 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from simledger import Candidate, Gate, Record, Reply, Run, UnusableReply
+from simledger import Candidate, Embedding, Gate, Record, Reply, Run, UnusableReply
 from simledger.scenarios.common import Messages, one_line
 from simledger.scenarios.skills import notices, prompts
 from simledger.scenarios.skills.config import Settings
 from simledger.scenarios.skills.editing import BrokenEdit, applied, proposal_schema, spelt_out
-from simledger.scenarios.skills.environment import Environment, Episode
-from simledger.scenarios.skills.evaluation import evaluate
+from simledger.scenarios.skills.environment import Environment, Episode, Score, Trial
 from simledger.scenarios.skills.events import (
     EvolutionStarted,
     Founded,
     NoteWritten,
+    Pair,
     PopulationArchived,
     SkillEdit,
     StepSkipped,
@@ -23,8 +23,9 @@ from simledger.scenarios.skills.events import (
 from simledger.scenarios.skills.game import Game
 from simledger.scenarios.skills.market_environment import MarketEnvironment
 from simledger.scenarios.skills.markets import Market
-from simledger.scenarios.skills.prompt_game import PromptEnvironment, PromptGame
-from simledger.scenarios.skills.state import Libraries, Progress
+from simledger.scenarios.skills.prompt_environment import PromptEnvironment
+from simledger.scenarios.skills.prompt_game import PromptGame
+from simledger.scenarios.skills.state import Libraries, Library, Progress
 
 NAMES = "ada bo cy di ed flo gus hal ivy jo kit lu max ned oz pat quin ray sam tia"
 MAX_NOTE_LENGTH = 300
@@ -94,31 +95,33 @@ class Generation:
         self.run, self.settings = environment.run, environment.settings
 
     async def improve(self, agent: str, episodes: Sequence[Episode]) -> list[Candidate]:
+        """Write the agent's note, ask for its edits, and gather the gate's evidence for each."""
         if self.settings.notes:
             await self._remember(agent, episodes)
         edits = await self._propose(agent)
-        sound = [edit for edit in edits if edit.data.problem is None]
-        if self.settings.method == "reflexion" or not sound:
+        valid = [edit for edit in edits if edit.data.problem is None]
+        if self.settings.method == "reflexion" or not valid:
             return [Candidate(edit) for edit in edits]
         environment = self.environment
         others = [environment.strategy(other) for other in environment.agents if other != agent]
-        pairs = await evaluate(environment, agent, sound)
-        if not others:  # novelty is a distance from other agents
-            trials = {edit.seq: each for edit, each in zip(sound, pairs, strict=True)}
-            return [Candidate(edit, trials.get(edit.seq, ())) for edit in edits]
-        own = await self.run.gather(
-            *(self.run.embed(edit.data.after, actor=agent, causes=[edit]) for edit in sound)
-        )
-        theirs = await self.run.gather(
-            *(
-                self.run.embed(other.library, actor=other.agent, causes=other.causes[:1])
-                for other in others
+        pairs = await self._evaluate(agent, valid)
+        embeddings: Sequence[Embedding | None] = [None] * len(valid)
+        theirs: Sequence[Embedding] = ()
+        if others:  # novelty is the distance from other agents, so a lone agent has none
+            embeddings = await self.run.gather(
+                *(self.run.embed(edit.data.after, actor=agent, causes=[edit]) for edit in valid)
             )
-        )
-        tried = {
-            e.seq: Candidate(e, p, v, theirs) for e, p, v in zip(sound, pairs, own, strict=True)
+            theirs = await self.run.gather(
+                *(
+                    self.run.embed(other.library, actor=other.agent, causes=other.causes[:1])
+                    for other in others
+                )
+            )
+        tested = {
+            edit.seq: Candidate(edit, its_pairs, embedding, theirs)
+            for edit, its_pairs, embedding in zip(valid, pairs, embeddings, strict=True)
         }
-        return [tried.get(edit.seq, Candidate(edit)) for edit in edits]
+        return [tested.get(edit.seq, Candidate(edit)) for edit in edits]
 
     async def _remember(self, agent: str, episodes: Sequence[Episode]) -> None:
         seat, rules = self.environment.agents.index(agent), self.environment.game.rules
@@ -153,6 +156,50 @@ class Generation:
             proposed = SkillEdit(name, library, after, problem, self.number, skills)
             edits.append(self.run.emit(proposed, actor=agent, causes=[reply, incumbent]))
         return edits
+
+    async def _evaluate(
+        self, agent: str, edits: Sequence[Record[SkillEdit]]
+    ) -> list[list[Record[Pair]]]:
+        """Play each edit and the incumbent in one shared set of trials, and log the pairs."""
+        environment = self.environment
+        trials = controls = self._draw_trials(f"trials/{agent}")
+        if not self.settings.paired:
+            controls = self._draw_trials(f"controls/{agent}")
+        edited = [environment.strategy(agent, Library(e.data.skills, e.seq)) for e in edits]
+        baseline, *scores = await self.run.gather(
+            environment.score(environment.strategy(agent), controls),
+            *(environment.score(strategy, trials) for strategy in edited),
+        )
+
+        def log(edit: Record[SkillEdit], n: int, score: Score) -> Record[Pair]:
+            trial, control = trials[n], controls[n]
+            pair = Pair(
+                edit.data.edit,
+                score.payoff,
+                baseline[n].payoff,
+                str(trial),
+                str(control),
+                generation=self.number,
+                snapshot=trial.snapshot,
+                seed=trial.seed,
+                incumbent_snapshot=control.snapshot,
+                incumbent_seed=control.seed,
+            )
+            causes = [edit.seq, *score.causes, *baseline[n].causes]
+            return self.run.emit(pair, actor=agent, causes=causes)
+
+        return [
+            [log(edit, n, score) for n, score in enumerate(each)]
+            for edit, each in zip(edits, scores, strict=True)
+        ]
+
+    def _draw_trials(self, stream_name: str) -> list[Trial]:
+        stream, archive = self.run.random(stream_name), self.run.view(Libraries).archive
+        snapshots = range(len(archive))[-self.settings.window :]
+        return [
+            Trial(stream.choice(snapshots), stream.getrandbits(31))
+            for _ in range(self.environment.pairs)
+        ]
 
     async def _ask(
         self, agent: str, role: str, prompt: Messages, schema: Any, causes: Sequence[int]

@@ -88,8 +88,7 @@ class Research(Domain):
 
     def results(self, run: Run) -> dict[str, Any]:
         """The authors' configuration passes an answer at 0.5, and the benchmark at 0.7."""
-        ended = (each.scored for each in run.view(Episodes).transcripts.values())
-        tests = [scored.data for scored in ended if scored and scored.data.phase == "test"]
+        tests = [result for result in run.view(Episodes).results() if result.phase == "test"]
         scores = [t.score for t in tests if t.number == tests[-1].number and t.score is not None]
         return {
             f"passed_at_{mark}": portable.mean_or_none(

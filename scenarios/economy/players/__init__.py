@@ -5,7 +5,7 @@ import re
 
 from simledger import Request
 from simledger.scenarios.economy.players import accelerator, cloudcast, finance, maths, research
-from simledger.scenarios.economy.players.reading import Scene, scene_of, words_in
+from simledger.scenarios.economy.players.parsing import Scene, scene_of, words_in
 from simledger.tasks import RESTATE
 
 # The first that knows the scene plays.

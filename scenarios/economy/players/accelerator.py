@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from simledger import Stream
-from simledger.scenarios.economy.players.reading import Scene
+from simledger.scenarios.economy.players.parsing import Scene
 
 _MAPPINGS_A_TURN = 5
 

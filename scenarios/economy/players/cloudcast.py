@@ -2,7 +2,7 @@
 
 import re
 
-from simledger.scenarios.economy.players.reading import Scene
+from simledger.scenarios.economy.players.parsing import Scene
 
 _ROUTE = """\
 def route(prices, broadcast):

@@ -2,7 +2,7 @@
 
 import re
 
-from simledger.scenarios.economy.players.reading import Scene, words_in
+from simledger.scenarios.economy.players.parsing import Scene, words_in
 
 _FIGURE = re.compile(r"(?<![\d.,])(?!(?:19|20)\d\d\b)\d[\d,]*(?:\.\d+)?")  # a year is no figure
 _FORMULAS = {

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from simledger.scenarios.economy.calculator import calculate, spelt
 from simledger.scenarios.economy.domains.maths import OPERATIONS
-from simledger.scenarios.economy.players.reading import Scene
+from simledger.scenarios.economy.players.parsing import Scene
 
 _STEP = re.compile(rf"\b({'|'.join(map(str.capitalize, OPERATIONS))})\b[^.\d]*(\d{{0,9}})")
 _FORGETS = 0.25  # the chance that a rewrite loses an operation

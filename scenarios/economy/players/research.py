@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from simledger.scenarios.economy.calculator import calculate, spelt
-from simledger.scenarios.economy.players.reading import Scene
+from simledger.scenarios.economy.players.parsing import Scene
 
 _FINDING = re.compile(r"The (\w+) is (-?[\d.]*\d)\.")
 

@@ -41,7 +41,7 @@ _PARENTS = {
 }
 
 
-def explain(run: Recording, event: Record[Born] | Record[Died]) -> Explanation:
+def explain_agent(run: Recording, event: Record[Born] | Record[Died]) -> Explanation:
     life = Life(run, event.data.agent)
     sections = [life.birth_section(), life.account_section(), *life.chains(), life.fate_section()]
     return Explanation(event.seq, life.verdict(), sections, list(life.disagreements()))
