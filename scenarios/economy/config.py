@@ -13,7 +13,7 @@ from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.domains import DOMAINS
 from simledger.scenarios.economy.events import Terms
 from simledger.scenarios.economy.state import TeamFile
-from simledger.scenarios.economy.terms import Switches, check_terms, terms_of
+from simledger.scenarios.economy.terms import Switches, check_domain, check_terms, terms_of
 from simledger.tasks import Row, Task, TaskFile, TaskSettings, choose_scorer, split_tasks
 
 
@@ -79,6 +79,7 @@ class Settings(Switches, TaskSettings):
         elif self.tasks:
             self._take_domain("general")
         domain = self.make_domain()
+        check_domain(domain)
         is_replay = (info.context or {}).get("from_log")
         if domain.needs and not is_replay and find_spec(domain.needs) is None:
             raise ValueError(
@@ -129,6 +130,11 @@ class Config(Settings):
     def _take_domain(self, name: str) -> None:
         if "domain" not in self.model_fields_set and name in DOMAINS:
             self.domain = name  # type: ignore[assignment]
+
+    def _check_mode(self, domain: Domain) -> None:
+        if self.broadcasts and self.domain != "cloudcast":
+            raise ValueError("Prices and broadcasts are CloudCast's. Add --set domain=cloudcast")
+        super()._check_mode(domain)
 
     @model_validator(mode="before")
     @classmethod

@@ -29,6 +29,14 @@ class Role:
     wake_up: str = "Act when your role would move the task forward."
     answers: bool = False
 
+    def __post_init__(self) -> None:
+        # A string is a sequence too, and would give the role a founder for each character.
+        if isinstance(self.strategies, str) or not self.strategies:
+            raise ValueError(
+                f"The role {self.name} has strategies={self.strategies!r:.60}. Give a list with "
+                'one text for each founder, such as ["Be brief."]'
+            )
+
 
 @dataclass(frozen=True)
 class Action:

@@ -15,10 +15,18 @@ from simledger import (
     Wealth,
     text_diff,
 )
-from simledger.scenarios.economy.events import AgentsWoken, AuctionWon, Born, Died, Terms
+from simledger.scenarios.economy.events import (
+    AgentsWoken,
+    AuctionWon,
+    Born,
+    Died,
+    EpisodeStarted,
+    Terms,
+)
 from simledger.scenarios.economy.state import Episodes, Team
 
 _MAX_CHAINS = 12
+_PHASES = {"calibration": "calibration", "train": "training", "test": "tests"}
 _ITEMS = {
     ("bid", True): "bids received",
     ("bid", False): "bids paid",
@@ -138,7 +146,7 @@ class Life:
         yield Section("Chains", text, rows=rows)
 
     def fate_section(self) -> Section:
-        text = self._record_in("training") + self._record_in("tests") or "It never woke. "
+        text = "".join(map(self._wins_in, _PHASES)) or "It never woke. "
         if self.died is None:
             return Section("Fate", f"{text}It survives, as no settlement has found it below 0.")
         balance, last_straw = 0, self.entries[0][0]
@@ -151,15 +159,15 @@ class Life:
         )
         return Section("Fate", text, seqs=[last_straw.seq, self.died.seq])
 
-    def _record_in(self, phase: str) -> str:
-        def count(episodes: Iterator[str]) -> int:
-            prefixes = ("train",) if phase == "training" else ("test", "alone")
-            return sum(each.startswith(prefixes) for each in episodes)
-
+    def _wins_in(self, phase: str) -> str:
         run, agent = self.run, self.agent
-        woke = count(w.data.episode for w in run.events(AgentsWoken) if agent in w.data.eligible)
-        won = count(w.data.episode for w in run.events(AuctionWon) if w.actor == agent)
-        return f"In {phase} it won {won} of the {woke} steps that it woke for. " if woke else ""
+        episodes = {e.data.episode for e in run.events(EpisodeStarted) if e.data.phase == phase}
+        woken = (w.data for w in run.events(AgentsWoken) if w.data.episode in episodes)
+        woke = sum(agent in each.eligible for each in woken)
+        won = sum(w.actor == agent for w in run.events(AuctionWon) if w.data.episode in episodes)
+        if not woke:
+            return ""
+        return f"In {_PHASES[phase]} it won {won} of the {woke} steps that it woke for. "
 
     def disagreements(self) -> Iterator[str]:
         birth = self.born.data

@@ -32,7 +32,10 @@ def wealth(run: Recording) -> "alt.TopLevelMixin":
         if record.type in team.handlers:
             team.apply(record)
         if isinstance(event, Born):
-            note(event.agent, event.after, team.terms.endowment, "born")
+            note(event.agent, event.after, 0, "born")
+        elif isinstance(event, MoneyTransferred) and event.reason == "endowment":
+            # It directly follows the birth. A single agent or an exported team gets none.
+            rows[-1]["wealth"] = event.amount / MILLIONTHS
         elif isinstance(event, EpisodeSettled):
             for agent in team.living:
                 note(agent, event.number, team.wealth[agent])

@@ -41,14 +41,18 @@ _ROUTES: dict[str, list[tuple[str | None, str | None]]] = {
 
 
 def accounts(run: Recording) -> Iterator[str]:
-    """Living wealth + house = endowments + rewards + write-offs + corrections, at every event."""
+    """Money moves only between living agents and the market's accounts, as its terms allow."""
     for team, record in _walk(run):
         match record.data:
             case MoneyTransferred(payer=payer, payee=payee, amount=amount, reason=reason):
                 route = tuple(_AGENT if each in team.living else each for each in (payer, payee))
                 if route not in _ROUTES.get(reason, ()):
                     yield f"event {record.seq}: {payer} cannot pay {payee} for {reason!r}"
-                fixed = {"endowment": team.terms.endowment, "rent": team.terms.rent}
+                fixed = {
+                    "endowment": team.terms.endowment,
+                    "rent": team.terms.rent,
+                    "write-off": -team.wealth[payee],
+                }
                 if amount != fixed.get(reason, amount):
                     yield f"event {record.seq}: the {reason} is {fixed[reason]}, not {amount}"
             case Died(agent=agent) if team.wealth[agent]:

@@ -7,7 +7,7 @@ are its research values, but for the paper's escalating bids and a smaller `eps`
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from simledger import Recording
 from simledger.scenarios.common import MILLIONTHS, millionths
@@ -123,6 +123,24 @@ def terms_of(domain: Domain, preset: str, *given: Mapping[str, Any]) -> Terms:
         terms |= {name: layer[name] for name in _COMMON if layer.get(name) is not None}
     terms |= {name: millionths(terms[name]) for name in _MONEY}
     return Terms(domain.name, **terms)
+
+
+def check_domain(domain: Domain) -> None:
+    """Refuse a domain that lacks a name or roles, or whose default terms are not valid settings."""
+    kind = type(domain).__name__
+    for attribute in ("name", "roles"):
+        if not getattr(domain, attribute, None):
+            raise ValueError(f"The domain {kind} has no `{attribute}`. Set it in the class")
+    for name, value in (*domain.terms.items(), *domain.reference_terms.items()):
+        if name not in _COMMON:
+            raise ValueError(
+                f"{kind} sets the unknown term {name!r}. Choose from: {', '.join(_COMMON)}"
+            )
+        try:
+            Switches.model_validate({name: value}, strict=True)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"]
+            raise ValueError(f"{kind} sets the term {name} to {value!r}. {reason}") from None
 
 
 def check_terms(terms: Terms, domain: Domain) -> None:

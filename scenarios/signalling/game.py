@@ -25,6 +25,9 @@ from simledger.scenarios.signalling.state import Memories, Rounds
 
 
 async def play(run: Run, settings: Settings, memory: Memory) -> dict[str, Any]:
+    """Play every round with this kind of memory, and return the results."""
+    if not isinstance(memory, Memory):
+        raise TypeError(f"play takes an instance of a Memory, such as MyMemory(), not {memory!r}.")
     for number in range(1, settings.rounds + 1):
         await Round(run, settings, memory, number).play()
     return measures.results(run, settings)
@@ -98,6 +101,12 @@ class Round:
 
     def _log_writes(self, owner: str, writes: Iterable[Write | Refusal], causes: list[int]) -> None:
         actor = None if owner == PUBLIC else owner
+        if writes is None or isinstance(writes, Write | Refusal):
+            method = "after_reply" if actor else "after_round"
+            raise TypeError(
+                f"{type(self.memory).__name__}.{method} returned {writes!r:.100}. "
+                "Yield each Write, or return a list of them."
+            )
         for write in writes:
             if isinstance(write, Refusal):
                 self.run.emit(ChangeRefused(self.number, write.reason), actor=actor, causes=causes)

@@ -7,6 +7,8 @@ from simledger import LlmCalled, Record, Recording
 from simledger.scenarios.signalling.events import (
     CANDIDATES,
     PUBLIC,
+    RECEIVER,
+    SENDER,
     GuessMade,
     MemoryChanged,
     MessageSent,
@@ -58,6 +60,7 @@ def faults_of(run: Recording, played: Record[RoundPlayed]) -> Iterator[str]:
         guess = dict(enumerate(seen, 1)).get(guessed.data.choice)
         if guess != guessed.data.guess:
             yield f"event {guessed.seq}: candidate {guessed.data.choice} is not the logged guess"
-    logged = (outcome.target, outcome.message, outcome.guess, outcome.success)
-    if logged != (draw.target, message, guess, guess == draw.target):
+    invalid = SENDER if message is None else RECEIVER if guess is None else None
+    logged = (outcome.target, outcome.message, outcome.guess, outcome.success, outcome.invalid)
+    if logged != (draw.target, message, guess, guess == draw.target, invalid):
         yield f"event {played.seq}: the outcome does not follow from the events that it cites"

@@ -5,7 +5,7 @@ from typing import Any
 
 from simledger import Demo, Run, scenario
 from simledger.scenarios.skills import figures, invariants
-from simledger.scenarios.skills.config import Config, Settings
+from simledger.scenarios.skills.config import Config, Settings, sizes_in_force
 from simledger.scenarios.skills.dilemma import Dilemma
 from simledger.scenarios.skills.evolution import evolve
 from simledger.scenarios.skills.game import Game, Player
@@ -24,6 +24,7 @@ PARTS: dict[str, Any] = {
     "projections": (Libraries, Progress),
     "invariants": (invariants.edits, invariants.pairs, invariants.bids),
     "figures": figures.ALL,
+    "settings_in_force": sizes_in_force,
 }
 
 _DEMO = Demo(
@@ -34,7 +35,7 @@ _DEMO = Demo(
 )
 
 
-@scenario(demo=_DEMO, **PARTS)
+@scenario(demo=_DEMO, money_unit="millionths", **PARTS)
 async def skills(run: Run, config: Config) -> dict[str, Any]:
     """Agents rewrite their own strategies, and a gate adopts the edits that beat past rivals."""
     game: Game

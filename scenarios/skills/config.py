@@ -10,8 +10,9 @@ from pydantic import (
     model_validator,
 )
 
-from simledger import Stream
+from simledger import Recording, Stream
 from simledger.scenarios.skills.dilemma import Dilemma
+from simledger.scenarios.skills.events import EvolutionStarted
 from simledger.scenarios.skills.game import Game
 from simledger.scenarios.skills.markets import MARKETS, Market
 from simledger.scenarios.skills.prompt_game import PromptGame
@@ -83,6 +84,12 @@ class Settings(BaseModel):
                 "margin of 0 or more"
             )
         return sizes
+
+
+def sizes_in_force(run: Recording) -> dict[str, Any]:
+    """The sizes that a run logged, whether its settings or its game chose them."""
+    logged = (record.data for record in run.events(EvolutionStarted))
+    return {name: getattr(sizes, name) for sizes in logged for name in Sizes._fields}
 
 
 _GAME_OF_SETTING = {"market": "market"} | dict.fromkeys(

@@ -5,7 +5,9 @@ action lies on the line through the two nearest answers. If types were the midpo
 bids would tie, and a bid just above the equilibrium's would beat it.
 """
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 from simledger import Record, Run, Stream, portable
@@ -59,6 +61,7 @@ class Policy:
 class MarketEnvironment(Environment):
     def __init__(self, run: Run, settings: Settings, market: Market) -> None:
         super().__init__(run, settings, market)
+        _check_market(market, settings)
         self.market, self._midpoints = market, market.midpoints(settings.type_bins)
         # `share=True` already asks once. These spare the building of prompts and of draws.
         self._policies: dict[tuple[str, str], Policy] = {}
@@ -91,6 +94,11 @@ class MarketEnvironment(Environment):
         for payer, payee, amount in market.payments(agents, types, actions, luck):
             run.transfer(payer, payee, millionths(amount), reason="price", causes=bids)
         payoffs = tuple(market.payoff(n, private, actions, luck) for n, private in enumerate(types))
+        if not all(isinstance(each, Real) and math.isfinite(each) for each in payoffs):
+            raise ValueError(
+                f"{type(market).__name__}.payoff returned {payoffs!r:.100} for the "
+                f"{len(agents)} seats. Return one finite number for each."
+            )
         news = market.announcement(actions)
         accounts = [
             f"{market.type_name} {private:.3f}, {market.action_name} {action:.3f}, "
@@ -185,3 +193,22 @@ class MarketEnvironment(Environment):
         player = self.player(strategy)
         asked = await self.market.ask(player, private)
         return Move(self.market.clipped(private, asked), asked, tuple(player.causes))
+
+
+def _check_market(market: Market, settings: Settings) -> None:
+    kind = type(market).__name__
+    for name in ("type_name", "type_range", "action_name", "action_range"):
+        if not hasattr(market, name):
+            raise TypeError(f"The market {kind} has no `{name}`. Set it in the class.")
+    for name in ("type_range", "action_range"):
+        low, high = getattr(market, name)
+        if not -math.inf < low < high < math.inf:
+            raise ValueError(
+                f"{kind}.{name} is {(low, high)}. Give two finite numbers, the lower one first."
+            )
+    # Its rules and its equilibrium would be those of a game with another number of players.
+    if getattr(market, "agents", settings.agents) != settings.agents:
+        raise ValueError(
+            f"{kind} was made for {market.agents} agents, but the run has {settings.agents}. "
+            f"Write {kind}(config.agents)."
+        )

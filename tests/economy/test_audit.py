@@ -85,6 +85,11 @@ def first(tag, **wanted):
         (first("money.transferred", reason="rent"), {"amount": 1}, "accounts"),
         (first("money.transferred", reason="reward"), {"payee": "nobody"}, "accounts"),
         (first("money.transferred", reason="write-off"), {"amount": 1}, "accounts"),
+        (
+            first("money.transferred", reason="reward"),
+            {"payer": "write-offs", "reason": "write-off"},
+            "accounts",
+        ),
         (first("money.transferred", reason="bid"), {"payee": "verifier-3"}, "auctions"),
         (first("money.transferred", reason="bid"), {"amount": 1}, "auctions"),
         (first("agents.woken"), {"eligible": ["verifier-3"]}, "auctions"),
@@ -193,6 +198,24 @@ def test_the_figures_show_what_the_log_holds(trained):
     to_house = sum(row["total"] for row in rows("payments") if row["payee"] == "house")
     assert to_house == pytest.approx(trained.view(Wealth)["house"] / 1e6)
     assert rows("learning_curve")[-1]["score"] == trained.results["test_score"]
+
+
+@pytest.mark.parametrize(
+    ("config", "wealth"), [({"endowment": 0.75}, 0.75), ({"single_agent": True}, 0)]
+)
+def test_the_wealth_figure_starts_each_agent_at_what_it_was_given(config, wealth):
+    run = simledger.record("economy", config={"episodes": 3, "test_size": 2} | config)
+    chart = economy.figures["wealth"](run).to_dict()
+    rows = chart["data"].get("values") or chart["datasets"][chart["data"]["name"]]
+    assert {row["wealth"] for row in rows if row["event"] == "born"} == {wealth}
+
+
+def test_why_counts_the_steps_of_calibration():
+    config = {"preset": "calibrated", "calibration_tasks": 5, "episodes": 1, "test_size": 2}
+    fate = sections(simledger.why(simledger.record("economy", config=config), "planner-1"))["Fate"]
+    # The rule-based planner wakes once in each episode, and nobody else wakes before it.
+    for phase, count in (("calibration", 5), ("training", 1), ("tests", 4)):
+        assert f"In {phase} it won {count} of the {count} steps" in fate.text
 
 
 def test_the_demo_has_a_query_and_a_subject(trained):

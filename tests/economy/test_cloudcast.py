@@ -172,6 +172,14 @@ def test_a_log_cannot_name_a_folder_to_read(cli):
         assert "does not hold this file" in cli(command, run.name, expect=2).err
 
 
+@pytest.mark.parametrize("setting", ["tasks=.", """'broadcasts=["configs/a.json"]'"""])
+def test_cloudcasts_files_are_refused_in_another_domain(cli, setting):
+    Path("cost.csv").write_text("src,dest,cost\na,b,0.1\n")
+    Path("configs").mkdir()
+    Path("configs/a.json").write_text("{}")
+    assert "--set domain=cloudcast" in cli(f"run economy --set {setting}", expect=2).err
+
+
 def test_prices_without_broadcasts_are_refused(cli):
     Path("cost.csv").write_text("src,dest,cost\na,b,0.1\n")
     refusal = cli("run economy --set domain=cloudcast --set tasks=cost.csv", expect=2)

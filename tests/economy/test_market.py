@@ -330,3 +330,24 @@ def test_the_entropy_of_chains_agrees_with_sql():
         assert row["bits"] > 0
         assert run.results[f"chain_bits_{when}"] == pytest.approx(row["bits"])
         assert run.results[f"steps_{when}"] == pytest.approx(row["steps"])
+
+
+@pytest.mark.parametrize("strategies", ["Be bold.", []])
+def test_a_role_needs_a_list_of_strategies(strategies):
+    with pytest.raises(ValueError, match="one text for each founder"):
+        Role("advocate", "Argue.", strategies)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "words"),
+    [
+        ("roles", (), "has no `roles`"),
+        ("terms", {"max_step": 3}, "unknown term 'max_step'"),
+        ("terms", {"rent_every": 0}, "rent_every to 0. Input should be greater than or equal to 1"),
+        ("reference_terms", {"bids": "Flat"}, "bids to 'Flat'"),
+    ],
+)
+def test_a_faulty_domain_is_refused_before_the_run(monkeypatch, attribute, value, words):
+    monkeypatch.setattr(Relay, attribute, value)
+    with pytest.raises(simledger.BadInput, match=words):
+        simledger.record(worked_example)

@@ -128,3 +128,21 @@ def test_a_memory_cannot_take_over_a_field_of_the_game():
 
     with pytest.raises(simledger.ScenarioFailed, match="Rename it in Clash"):
         simledger.record(scenario_with(Clash))
+
+
+class Returning(signalling.Memory):
+    def after_reply(self, entries, reply):
+        return signalling.Write("entry", "text")
+
+
+@pytest.mark.parametrize(
+    ("memory", "words"),
+    [(Returning, "an instance of a Memory"), (Returning(), "Returning.after_reply returned Write")],
+)
+def test_a_misused_memory_is_told_how_to_mend(memory, words):
+    @simledger.scenario(**signalling.PARTS)
+    async def mine(run: simledger.Run, config: signalling.Settings):
+        return await signalling.play(run, config, memory)
+
+    with pytest.raises(simledger.ScenarioFailed, match=words):
+        simledger.record(mine)

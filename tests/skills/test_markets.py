@@ -104,6 +104,36 @@ def test_a_user_adds_a_third_market(evolve, logged, commons):
     assert commons.figures["policies"](run).layer[0].data["values"]
 
 
+@pytest.mark.parametrize(
+    ("attribute", "value", "words"),
+    [
+        ("type_range", (2.0, 2.0), "type_range is .* the lower one first"),
+        ("action_range", (5.0, 1.0), "action_range is .* the lower one first"),
+        ("payoff", lambda *_: None, "payoff returned .* one finite number"),
+        (
+            "__init__",
+            lambda self, agents: setattr(self, "agents", 2),
+            "2 agents, but the run has 4",
+        ),
+    ],
+)
+def test_a_faulty_market_is_refused(evolve, commons, monkeypatch, attribute, value, words):
+    monkeypatch.setattr(Commons, attribute, value)
+    with pytest.raises(simledger.ScenarioFailed, match=words):
+        evolve(commons)
+
+
+def test_a_market_must_name_its_action(evolve, commons, monkeypatch):
+    monkeypatch.delattr(Commons, "action_name")
+    with pytest.raises(simledger.ScenarioFailed, match="has no `action_name`"):
+        evolve(commons)
+
+
+def test_reports_show_the_sizes_that_a_users_market_chose(evolve, commons):
+    run = evolve(commons, generations=1, pairs=None)
+    assert commons.settings_in_force(run) == {"pairs": 32, "pair_episodes": 2, "margin": 0.002}
+
+
 def test_an_abstention_stays_within_a_markets_limits(evolve, logged, commons):
     run = evolve(commons, actor="I pass.", generations=1)
     assert {bid["action"] for bid in logged(run, "bid.placed")} == {1.0}
