@@ -44,8 +44,13 @@ PARTS: dict[str, Any] = {
     "roles": ("waker", "actor", "editor", "judge"),
     "projections": (Team, Episodes, accelerator.Mappings, cloudcast.Routing),
     "invariants": (
-        *(invariants.accounts, invariants.auctions, invariants.bids),
-        *(invariants.population, invariants.lineage, invariants.evaluation, cloudcast.costs),
+        invariants.accounts,
+        invariants.auctions,
+        invariants.bids,
+        invariants.population,
+        invariants.lineage,
+        invariants.evaluation,
+        cloudcast.costs,
     ),
     "explanations": {Born: explain_agent, Died: explain_agent},
     "figures": figures.ALL,
@@ -62,7 +67,7 @@ _DEMO = Demo(
 
 @scenario(demo=_DEMO, **PARTS)
 async def economy(run: Run, config: Config) -> dict[str, Any]:
-    """Agents bid for turns and pay each other. The rich breed, and the bankrupt are replaced."""
+    """Agents bid for turns and pay each other, and their wealth decides which prompts survive."""
     return await evolve(run, config)
 
 

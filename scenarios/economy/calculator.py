@@ -31,7 +31,7 @@ def calculate(expression: str) -> Fraction:
         raise ValueError("it divides by zero") from None
 
 
-def spelt(value: Fraction) -> str:
+def format_number(value: Fraction) -> str:
     """To six decimals, with no trailing zeros."""
     whole, part = divmod(round(abs(value) * 10**6), 10**6)
     return f"{'-' * (value < 0)}{whole}.{part:06}".rstrip("0").removesuffix(".")

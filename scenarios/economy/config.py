@@ -13,16 +13,16 @@ from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.domains import DOMAINS
 from simledger.scenarios.economy.events import Terms
 from simledger.scenarios.economy.state import TeamFile
-from simledger.scenarios.economy.terms import Switches, check_domain, check_terms, terms_of
+from simledger.scenarios.economy.terms import TermSettings, check_domain, check_terms, terms_of
 from simledger.tasks import Row, Task, TaskFile, TaskSettings, choose_scorer, split_tasks
 
 
-class Settings(Switches, TaskSettings):
+class Settings(TermSettings, TaskSettings):
     """The settings for any domain. Subclass it with `make_domain` to run one of your own."""
 
     tasks: TaskFile | None = Field(default=None, description="A file of tasks. Unset: built-in.")
     episodes: int | None = Field(
-        default=None, ge=0, le=100_000, description="Training episodes. Unset: 80 in maths."
+        default=None, ge=0, le=100_000, description="Training episodes. Unset: the domain's."
     )
     order: Literal["easy_first", "hard_first", "shuffled"] = Field(
         default="easy_first", description="The order of training tasks that have a level."
@@ -33,10 +33,12 @@ class Settings(Switches, TaskSettings):
     single_agent: bool = Field(default=False, description="The baseline: one agent and no market.")
     population: InputFile | None = Field(default=None, description="An exported team, run frozen.")
     question: str | None = Field(
-        default=None, max_length=100_000, description="One question for that team."
+        default=None, max_length=100_000, description="One question for the exported team."
     )
-    max_tokens: int | None = Field(default=None, ge=1, description="A cap on each turn.")
-    temperature: float | None = Field(default=None, ge=0, le=2, description="Unset: the model's.")
+    max_tokens: int | None = Field(default=None, ge=1, description="A cap on each reply.")
+    temperature: float | None = Field(
+        default=None, ge=0, le=2, description="The temperature. Unset: the model's."
+    )
 
     def make_domain(self) -> Domain:
         raise ValueError("Subclass Settings, and have `make_domain` return your Domain")
@@ -75,9 +77,9 @@ class Settings(Switches, TaskSettings):
     @model_validator(mode="after")
     def _can_run(self, info: ValidationInfo) -> Self:
         if team := self.team_file():
-            self._take_domain(team.domain)
+            self._default_to_domain(team.domain)
         elif self.tasks:
-            self._take_domain("general")
+            self._default_to_domain("general")
         domain = self.make_domain()
         check_domain(domain)
         is_replay = (info.context or {}).get("from_log")
@@ -93,8 +95,8 @@ class Settings(Switches, TaskSettings):
         self.tasks_for(Stream(0))
         return self
 
-    def _take_domain(self, name: str) -> None:
-        """Where there is a choice of domains, this one serves unless the user chose."""
+    def _default_to_domain(self, name: str) -> None:
+        """Use this domain unless the user named one. Only `Config` has a choice of domains."""
 
     def _check_mode(self, domain: Domain) -> None:
         if self.population and (self.episodes or self.single_agent or self.test_tasks):
@@ -127,7 +129,7 @@ class Config(Settings):
     def make_domain(self) -> Domain:
         return DOMAINS[self.domain](self)
 
-    def _take_domain(self, name: str) -> None:
+    def _default_to_domain(self, name: str) -> None:
         if "domain" not in self.model_fields_set and name in DOMAINS:
             self.domain = name  # type: ignore[assignment]
 
@@ -141,7 +143,7 @@ class Config(Settings):
     def _find_cloudcast_files(cls, given: Any, info: ValidationInfo) -> Any:
         """CloudCast is published as a folder: cost.csv, and a file for each broadcast."""
         path = given.get("tasks") if isinstance(given, dict) else None
-        may_read = (info.context or {}).get("may_read", bool)  # a log never chooses a file
+        may_read = (info.context or {}).get("may_read", bool)  # a log must not name a file to read
         if not isinstance(path, os.PathLike) and not (isinstance(path, str) and may_read(path)):
             return given
         path = Path(path).expanduser()
@@ -149,7 +151,8 @@ class Config(Settings):
         if prices.name != "cost.csv" or not prices.is_file():
             return given
         named = given.get("broadcasts")
-        if not named or "sha256:" in str(named):  # a fork's inherited ones go with the old prices
+        # A fork inherits broadcasts as digests, and those belong to its parent's prices.
+        if not named or "sha256:" in str(named):
             named = sorted(prices.parent.glob("configs/*.json")) or named or []
         return given | {"tasks": prices, "broadcasts": named}
 

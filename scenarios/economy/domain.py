@@ -21,7 +21,10 @@ from simledger.tasks import (
 
 @dataclass(frozen=True)
 class Role:
-    """It has one founder for each of `strategies`. A role that `answers` ends the episode."""
+    """A job in the team. It starts with one agent, a founder, for each of `strategies`.
+
+    A turn by a role that `answers` ends the episode.
+    """
 
     name: str
     prompt: str
@@ -49,16 +52,16 @@ class Action:
 
 
 class Domain:
-    """Subclass it with a `name` and `roles`. The methods suit questions that have answers."""
+    """Subclass it with a `name` and `roles`. The default methods suit questions with answers."""
 
     name: ClassVar[str]
     roles: ClassVar[Sequence[Role]]
     solo: ClassVar[Role] = Role("generalist", f"Solve the task alone. {FINAL_LINE}", answers=True)
-    terms: ClassVar[Mapping[str, Any]] = {}  # where its market departs from the common terms
-    reference_terms: ClassVar[Mapping[str, Any]] = {}  # and further, under `preset=reference`
+    terms: ClassVar[Mapping[str, Any]] = {}  # its own defaults for the market's terms
+    reference_terms: ClassVar[Mapping[str, Any]] = {}  # further defaults for `preset=reference`
     holds_out: ClassVar[bool] = True  # False if the aim is the best solution to the tasks at hand
-    columns: ClassVar[Sequence[str]] = ()  # those of a task file that its `adapt` reads
-    needs: ClassVar[str | None] = None  # a module, which the extra named after the domain installs
+    columns: ClassVar[Sequence[str]] = ()  # the extra columns of a task file that `adapt` reads
+    needs: ClassVar[str | None] = None  # a module from the package extra of this domain's name
 
     def __init__(self, settings: TaskSettings) -> None:
         self.settings = settings
@@ -83,11 +86,11 @@ class Domain:
         raise ValueError(f"{self.name} has no tasks of its own. Give some with --set tasks=PATH")
 
     def episodes(self, training_tasks: int) -> int:
-        """How long to train when `episodes` is not set."""
+        """The number of training episodes when `episodes` is not set."""
         return 2 * min(training_tasks, 40)
 
     async def begin(self, episode: Episode) -> None:
-        """Set the stage before the first wake-up."""
+        """Prepare an episode, before any agent is asked whether it wakes."""
 
     def wakes(self, role: str, episode: Episode) -> bool | None:
         """Whether a role wakes by rule. With None, the model is asked for each agent."""

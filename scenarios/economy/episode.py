@@ -43,7 +43,7 @@ class Episode:
         return [self.started.seq, *(turn.seq for turn in self.turns)]
 
     async def ask(self, agent: Agent, notes: str = "", causes: Sequence[int] = ()) -> Result[str]:
-        """The agent's turn, with any `notes` from the domain. An unusable reply comes as ""."""
+        """The agent's turn, with any `notes` from the domain. An unusable reply gives ""."""
         try:
             reply = await self.run.chat(
                 prompts.to_act(agent, self.task.prompt, self.turns, notes),

@@ -4,11 +4,11 @@ from typing import Literal
 
 from simledger import AgentBorn, AgentDied, BidPlaced, Event
 
-# The accounts that are no agent's. The house receives; the other four are where money comes from.
+# The market's own accounts. The house collects rent and first bids. The others create money.
 HOUSE = "house"
 ENDOWMENTS, REWARDS, WRITE_OFFS, CORRECTIONS = "endowments", "rewards", "write-offs", "corrections"
 
-BIRTH = "birth"  # the kind of the decision behind every agent
+BIRTH = "birth"  # the `kind` of the decision that is logged before each birth
 
 Phase = Literal["train", "test", "calibration"]
 BirthKind = Literal["founder", "imported", "good", "bad", "copy"]
@@ -84,7 +84,7 @@ class Died(AgentDied):
 
 
 class EpisodeStarted(Event, tag="episode.started"):
-    """`number` is a training episode's own, from 1, or how many came before a test episode."""
+    """In training, `number` counts from 1. In a test, it is the training episodes so far."""
 
     episode: str
     phase: Phase
@@ -102,7 +102,7 @@ class AgentsWoken(Event, tag="agents.woken"):
 
 
 class BidSet(Event, tag="bid.set"):
-    """A novice got the bid that it keeps for life."""
+    """A novice, an agent that had never bid, got the bid that it keeps for life."""
 
     episode: str
     amount: int

@@ -1,4 +1,4 @@
-"""`why RUN AGENT`: its birth, its account, the chains that paid it, and its fate."""
+"""`why RUN AGENT`: its birth, its account, the episodes in which it acted, and its fate."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ _ITEMS = {
     ("path reward", True): "path rewards",
     ("path reward", False): "path penalties",
 }
-_OCCASIONS = {
+_BIRTH_REASONS = {
     "replacement": "to replace a bankrupt agent",
     "periodic": "as a periodic birth",
     "role guard": "because its role had died out",
@@ -50,12 +50,12 @@ _PARENTS = {
 
 
 def explain_agent(run: Recording, event: Record[Born] | Record[Died]) -> Explanation:
-    life = Life(run, event.data.agent)
+    life = _Life(run, event.data.agent)
     sections = [life.birth_section(), life.account_section(), *life.chains(), life.fate_section()]
     return Explanation(event.seq, life.verdict(), sections, list(life.disagreements()))
 
 
-class Life:
+class _Life:
     def __init__(self, run: Recording, agent: str) -> None:
         self.run, self.agent = run, agent
         self.born = next(birth for birth in run.events(Born) if birth.data.agent == agent)
@@ -85,11 +85,11 @@ class Life:
         )
         endowment = sum(self.items.get("endowment", ()))
         costs = {name: -sum(each) for name, each in self.items.items() if sum(each) < 0}
-        spent = " and ".join(f"{_coins(amount)} in {name}" for name, amount in costs.items())
+        spent = " and ".join(f"{_amount(amount)} in {name}" for name, amount in costs.items())
         end = f"went bankrupt in episode {self.died.data.after}" if self.died else "survives"
         return (
-            f"{self.agent} {origin}, and {end} with {_coins(self.wealth)}. It started with "
-            f"{_coins(endowment)}, earned {_coins(earned)} and spent {spent or 'nothing'}."
+            f"{self.agent} {origin}, and {end} with {_amount(self.wealth)}. It started with "
+            f"{_amount(endowment)}, earned {_amount(earned)} and spent {spent or 'nothing'}."
         )
 
     def birth_section(self) -> Section:
@@ -100,7 +100,7 @@ class Life:
         rule = _PARENTS[str(birth.parent_rule)]
         if next(self.run.events(Terms)).data.selection == "role" and rule.endswith(" agent"):
             rule += " of its role"
-        text = f"It was born {_OCCASIONS[birth.reason]}. Its parent was {birth.parent}, "
+        text = f"It was born {_BIRTH_REASONS[birth.reason]}. Its parent was {birth.parent}, "
         text += f"which {rule}."
         for call in self.run.causes(self.born, LlmCalled):
             shown = f"the parent's prompts{f' and episode {birth.failure}' * bool(birth.failure)}"
@@ -120,7 +120,7 @@ class Life:
         return Section("Account", "Amounts are in millionths, as in the log.", rows=rows)
 
     def chains(self) -> Iterator[Section]:
-        """The episodes in which it acted, with what each brought it."""
+        """The episodes in which it acted, with its net income from each."""
         nets: dict[str, int] = defaultdict(int)
         for record, amount in self.entries:
             if record.data.reason in ("bid", "reward", "path reward"):  # each cites its episode
@@ -149,15 +149,15 @@ class Life:
         text = "".join(map(self._wins_in, _PHASES)) or "It never woke. "
         if self.died is None:
             return Section("Fate", f"{text}It survives, as no settlement has found it below 0.")
-        balance, last_straw = 0, self.entries[0][0]
+        balance, fatal = 0, self.entries[0][0]
         for record, amount in self.entries:
-            last_straw = record if balance >= 0 > balance + amount else last_straw
+            fatal = record if balance >= 0 > balance + amount else fatal
             balance += amount
         text += (
-            f"The {last_straw.data.reason} at event {last_straw.seq} took it below 0, "
+            f"The {fatal.data.reason} at event {fatal.seq} took it below 0, "
             f"and it was removed as {self.died.data.reason}."
         )
-        return Section("Fate", text, seqs=[last_straw.seq, self.died.seq])
+        return Section("Fate", text, seqs=[fatal.seq, self.died.seq])
 
     def _wins_in(self, phase: str) -> str:
         run, agent = self.run, self.agent
@@ -188,5 +188,5 @@ def _prompts(birth: Born) -> str:
     return f"Strategy: {birth.strategy}\nWhen to act: {birth.wake_up}"
 
 
-def _coins(millionths: int) -> str:
+def _amount(millionths: int) -> str:
     return f"{Decimal(millionths).scaleb(-6).normalize():f}"

@@ -71,10 +71,14 @@ def family_tree(run: Recording) -> "alt.TopLevelMixin":
         birth = waiting.pop()
         parent = rows.get(birth.parent, {"row": len(rows)})
         rows[birth.agent] = {
-            **{"agent": birth.agent, "role": birth.role, "row": len(rows)},
+            "agent": birth.agent,
+            "role": birth.role,
+            "row": len(rows),
             "birth": _BIRTHS.get(birth.kind, birth.kind),
-            **{"born": birth.after, "until": deaths.get(birth.agent, last)},
-            **{"parent_row": parent["row"], "alive": birth.agent not in deaths},
+            "born": birth.after,
+            "until": deaths.get(birth.agent, last),
+            "parent_row": parent["row"],
+            "alive": birth.agent not in deaths,
         }
         waiting += children[birth.agent]
     height = min(max(6 * len(rows), 120), 720)

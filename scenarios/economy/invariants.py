@@ -27,7 +27,7 @@ from simledger.scenarios.economy.events import (
 from simledger.scenarios.economy.state import Team
 from simledger.tasks import fingerprint
 
-_AGENT = None
+_AGENT = None  # stands for any living agent
 # For each reason, the (payer, payee) that it allows.
 _ROUTES: dict[str, list[tuple[str | None, str | None]]] = {
     "endowment": [(ENDOWMENTS, _AGENT)],
@@ -77,7 +77,6 @@ def auctions(run: Recording) -> Iterator[str]:
                     owed = (record.actor, before.actor if before else HOUSE, event.amount)
                 last_winner[event.episode] = record
             case MoneyTransferred(reason="bid"):
-                # So bids between agents cancel, and an attempt costs the team only its first.
                 if (event.payer, event.payee, event.amount) != owed:
                     yield f"event {record.seq}: this is not the payment that the auction set"
                 owed = None
@@ -86,7 +85,7 @@ def auctions(run: Recording) -> Iterator[str]:
 
 
 def bids(run: Recording) -> Iterator[str]:
-    """A bid is set once and then kept. An escalating one tops every eligible agent's before it."""
+    """A bid is set once and then kept. An escalating bid tops those of its eligible rivals."""
     rivals: list[int] = []
     novices: set[str] = set()
     for team, record in _walk(run, AgentsWoken, Bid):
@@ -109,7 +108,7 @@ def bids(run: Recording) -> Iterator[str]:
 def population(run: Recording) -> Iterator[str]:
     """Between episodes nobody is in debt, the size is in bounds, and guarded roles are alive."""
     roles: set[str] = set()
-    prevented: list[str] = []  # births that a fork reversed, which the bounds cannot answer for
+    prevented: list[str] = []  # roles whose birth a fork reversed, which may break the bounds
     for team, record in _walk(run, EpisodeSettled):
         match event := record.data:
             case Born(kind="founder"):

@@ -1,4 +1,4 @@
-"""An episode's steps: wake-up, bids, auction, payment and action. A frozen one moves no money."""
+"""An episode's steps: wake-up, bids, auction, payment and action."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -21,7 +21,7 @@ from simledger.scenarios.economy.events import (
 from simledger.scenarios.economy.state import Agent, Team
 
 
-def move(
+def credit(
     run: Run, source: str, agent: str, amount: int, reason: str, causes: Sequence[int]
 ) -> None:
     """Credit an agent from `source`, or debit it if the amount is negative."""
@@ -31,6 +31,8 @@ def move(
 
 
 class Market:
+    """Runs one episode. If it is `frozen`, no money moves and no novice gets a bid."""
+
     def __init__(self, domain: Domain, episode: Episode, *, frozen: bool) -> None:
         self.domain, self.episode, self.frozen = domain, episode, frozen
         self.run, self.team = episode.run, episode.run.view(Team)
@@ -137,8 +139,14 @@ class Market:
             raise ValueError(f"A score is from 0 to 1, and {self.domain.name} gave {score.value}.")
         scored = self.run.emit(
             TaskScored(
-                *(episode.id, started.phase, started.number, started.task),
-                *(score.answer, episode.task.reference, score.scorer, score.value),
+                episode=episode.id,
+                phase=started.phase,
+                number=started.number,
+                task=started.task,
+                answer=score.answer,
+                reference=episode.task.reference,
+                scorer=score.scorer,
+                score=score.value,
                 note=score.note,
             ),
             causes=[*episode.seqs, *score.causes],
@@ -159,7 +167,7 @@ class Market:
         if not self.frozen:
             share = int(Fraction(millionths(amount), len(agents)))  # truncates toward zero
             for agent in agents:
-                move(self.run, REWARDS, agent, share, reason, [cause])
+                credit(self.run, REWARDS, agent, share, reason, [cause])
 
     def _actors(self) -> list[str]:
         return [str(turn.actor) for turn in self.episode.turns]

@@ -10,10 +10,21 @@ from simledger.scenarios.economy.events import TaskScored
 from simledger.scenarios.economy.state import Episodes, Team, TeamFile
 from simledger.tasks import Task, fingerprint
 
-_OF_TRAINING = (
-    *("untrained_score", "gain", "train_score"),
-    *("agents", "births", "deaths", "generations", "top_bid", "top_role_share"),
-    *("chain_bits_early", "chain_bits_late", "steps_early", "steps_late"),
+# The results that a single agent gives as None, so that a study's cells have the same columns.
+_TRAINING_RESULTS = (
+    "untrained_score",
+    "gain",
+    "train_score",
+    "agents",
+    "births",
+    "deaths",
+    "generations",
+    "top_bid",
+    "top_role_share",
+    "chain_bits_early",
+    "chain_bits_late",
+    "steps_early",
+    "steps_late",
 )
 
 
@@ -42,7 +53,7 @@ def of_single_agent(run: Run) -> dict[str, Any]:
     episodes = run.view(Episodes)
     score = episodes.evaluations[-1].score if episodes.evaluations else None
     return {"test_score": score, **_scoring_problems(episodes.results())} | dict.fromkeys(
-        _OF_TRAINING
+        _TRAINING_RESULTS
     )
 
 

@@ -17,14 +17,14 @@ _TOKENS_FOR_JSON = 512
 Turns = Sequence[Record[ActionTaken]]
 
 
-def _asked_to_fit(length: int) -> Any:
+def _text_of_about(length: int) -> Any:
     """Models count characters badly, so only a text far past the limit is refused."""
     return Field(min_length=1, max_length=4 * length, json_schema_extra={"maxLength": length})
 
 
 class Rewrite(BaseModel):
-    strategy: str = _asked_to_fit(MAX_STRATEGY_LENGTH)
-    wake_up: str = _asked_to_fit(MAX_WAKE_UP_LENGTH)
+    strategy: str = _text_of_about(MAX_STRATEGY_LENGTH)
+    wake_up: str = _text_of_about(MAX_WAKE_UP_LENGTH)
 
 
 def to_wake(agent: Agent, question: str, turns: Turns) -> Messages:
@@ -33,9 +33,10 @@ def to_wake(agent: Agent, question: str, turns: Turns) -> Messages:
 
 
 def yes_or_no(text: str) -> bool:
-    """The reply's first word or, failing that, its last. Anything else is unreadable."""
+    """Read yes or no from the reply's first word, or else its last."""
     words = re.findall(r"\w+", text.lower())
-    is_negation = re.match(r"(?i)\W*no[ -](?!i\b)\w", text)  # "No plan exists yet, so yes."
+    # A leading "no" may not be the answer, as in "No plan exists yet, so yes."
+    is_negation = re.match(r"(?i)\W*no[ -](?!i\b)\w", text)
     for word in words[-1:] if is_negation else words[:1] + words[-1:]:
         if word in ("yes", "no"):
             return bool(word == "yes")
@@ -63,7 +64,7 @@ def to_repair(parent: Agent, failure: Transcript | None) -> Messages:
 
 
 def with_room_for_json(params: dict[str, Any]) -> dict[str, Any]:
-    """A cap that suits a short turn would cut off every rewrite and verdict."""
+    """A cap that suits a short turn would cut off every rewritten prompt."""
     if params.get("max_tokens") is None:
         return params
     return params | {"max_tokens": max(params["max_tokens"], _TOKENS_FOR_JSON)}

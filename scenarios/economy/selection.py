@@ -19,7 +19,7 @@ from simledger.scenarios.economy.events import (
     EpisodeSettled,
     ParentRule,
 )
-from simledger.scenarios.economy.market import move
+from simledger.scenarios.economy.market import credit
 from simledger.scenarios.economy.state import Agent, Episodes, Team
 
 
@@ -43,7 +43,9 @@ def next_id(run: Run, role: str) -> str:
 def admit(run: Run, birth: Born, causes: Sequence[int], *, endowed: bool) -> None:
     born = run.emit(birth, actor=birth.agent, causes=causes)
     if endowed:
-        move(run, ENDOWMENTS, birth.agent, run.view(Team).terms.endowment, "endowment", [born.seq])
+        credit(
+            run, ENDOWMENTS, birth.agent, run.view(Team).terms.endowment, "endowment", [born.seq]
+        )
 
 
 class Selection:
@@ -56,11 +58,11 @@ class Selection:
         self.deaths: list[Death] = []
 
     async def undo_if_bankrupt(self, before: dict[str, int]) -> bool:
-        """Remove those in debt and, if there were any, give the others back their wealth."""
+        """Remove agents in debt. If there were any, restore the others to their wealth `before`."""
         deaths = self._remove_bankrupt("bankrupt before rent")
         for agent in self.team.living if deaths else ():
             change = before[agent] - self.team.wealth[agent]
-            move(self.run, CORRECTIONS, agent, change, "undo", [death.seq for death in deaths])
+            credit(self.run, CORRECTIONS, agent, change, "undo", [death.seq for death in deaths])
         await self._guard_roles(deaths)
         return bool(deaths)
 
@@ -68,7 +70,7 @@ class Selection:
         terms = self.terms
         if self.number % terms.rent_every == 0:
             for agent in self.team.living:
-                move(self.run, HOUSE, agent, -terms.rent, "rent", [scored])
+                credit(self.run, HOUSE, agent, -terms.rent, "rent", [scored])
         await self._guard_roles(self._remove_bankrupt("bankrupt"))
         for death in self.deaths:
             await self._replace(death)
@@ -77,7 +79,7 @@ class Selection:
         for _ in range(terms.min_agents - len(self.team.living)):
             kind = self._allowed("good", "bad")
             await self._breed(
-                kind, self._ranked("poorest" if kind == "bad" else "richest"), "floor"
+                kind, self._parent_by_wealth("poorest" if kind == "bad" else "richest"), "floor"
             )
         self.run.emit(EpisodeSettled(self.number, len(self.team.living)), causes=[scored])
 
@@ -85,7 +87,7 @@ class Selection:
         deaths = []
         for agent in list(self.team.living.values()):
             if (wealth := self.team.wealth[agent.id]) < 0:
-                move(self.run, WRITE_OFFS, agent.id, -wealth, "write-off", agent.transfers[-1:])
+                credit(self.run, WRITE_OFFS, agent.id, -wealth, "write-off", agent.transfers[-1:])
                 event = Died(agent.id, reason, self.number, wealth)
                 died = self.run.emit(event, actor=agent.id, causes=agent.transfers)
                 deaths.append(Death(agent, wealth, died.seq))
@@ -93,6 +95,7 @@ class Selection:
         return deaths
 
     async def _guard_roles(self, deaths: list[Death]) -> None:
+        """Give each role that has just died out a child of one of its dead agents."""
         living = {agent.role for agent in self.team.living.values()}
         emptied = {death.agent.role for death in deaths} - living
         for role in sorted(emptied) if self.terms.role_guard else ():
@@ -104,24 +107,27 @@ class Selection:
         terms, draw = self.terms, self.chance.random()
         if draw < terms.p_good:
             if terms.exploitation:
-                await self._breed("good", self._ranked("richest", death), "replacement")
+                await self._breed("good", self._parent_by_wealth("richest", death), "replacement")
         elif draw < terms.p_good + terms.p_bad and terms.exploration:
             await self._breed("bad", Parent(death.agent, "bankrupt", [death.seq]), "replacement")
 
     async def _breed_periodically(self) -> None:
         if self.chance.random() < self.terms.p_periodic:
             if self.terms.exploitation:
-                await self._breed("good", self._ranked("richest"), "periodic")
+                await self._breed("good", self._parent_by_wealth("richest"), "periodic")
         elif self.terms.exploration:
-            await self._breed("bad", self._ranked("poorest"), "periodic")
+            await self._breed("bad", self._parent_by_wealth("poorest"), "periodic")
 
     def _allowed(self, *kinds: BirthKind) -> BirthKind:
-        """A birth that the bounds demand takes whichever kind the ablations have left."""
+        """The first of `kinds` that is switched on, or else a plain copy of the parent."""
         is_on = {"good": self.terms.exploitation, "bad": self.terms.exploration}
         return next((kind for kind in kinds if is_on[kind]), "copy")
 
-    def _ranked(self, rule: ParentRule, death: Death | None = None) -> Parent | None:
-        """Within roles, a replacement comes from the dead agent's, and other births draw one."""
+    def _parent_by_wealth(self, rule: ParentRule, death: Death | None = None) -> Parent | None:
+        """The richest or poorest agent, as a parent.
+
+        With `selection="role"` it comes from the dead agent's role, or else from a random one.
+        """
         causes = [death.seq] if death else []
         if self.team.living:
             role, roles = None, self.team.roles()
@@ -144,8 +150,16 @@ class Selection:
         if not verdict:
             return
         birth = Born(
-            *(child, old.role, old.id, reason, self.number, kind, parent.rule, None),
-            *(old.role_prompt, old.strategy, old.wake_up),
+            agent=child,
+            role=old.role,
+            parent=old.id,
+            reason=reason,
+            after=self.number,
+            kind=kind,
+            parent_rule=parent.rule,
+            role_prompt=old.role_prompt,
+            strategy=old.strategy,
+            wake_up=old.wake_up,
         )
         causes = [old.seq, verdict.seq]
         if kind != "copy":

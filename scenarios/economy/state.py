@@ -157,7 +157,9 @@ class Episodes(Projection, name="episodes"):
         self.transcripts: dict[str, Transcript] = {}
         self.training_scores: dict[int, float | None] = {}  # of each episode's last attempt
         self.evaluations: list[TeamEvaluated] = []
-        self._failures: dict[str | None, Transcript] = {}  # the latest, by actor and of all
+        self._failures: dict[
+            str | None, Transcript
+        ] = {}  # the latest of each actor; None: the team's
 
     @on(EpisodeStarted)
     def started(self, record: Record[EpisodeStarted]) -> None:
@@ -201,7 +203,7 @@ class Episodes(Projection, name="episodes"):
 
 
 class Member(msgspec.Struct, forbid_unknown_fields=True):
-    """`parent` and `wealth` are for the reader. A frozen run uses neither."""
+    """An agent in a team file. `parent` and `wealth` only inform the person who reads it."""
 
     id: Name
     role: Name
@@ -229,7 +231,7 @@ class TeamFile(msgspec.Struct, forbid_unknown_fields=True):
             team = msgspec.json.decode(text, type=cls)
         except msgspec.DecodeError as error:
             raise ValueError(
-                f"population: this is no exported team ({error}). "
+                f"population: this is not an exported team ({error}). "
                 "Write one with `simledger state RUN team --out team.json`"
             ) from None
         taken = {HOUSE, ENDOWMENTS, REWARDS, WRITE_OFFS, CORRECTIONS}

@@ -1,7 +1,7 @@
-"""The market's terms. Later layers win: common, the domain's, the preset's, the user's.
+"""The market's terms: common defaults, overridden in turn by the domain, preset and user.
 
-The numbers come from the authors' release, which has none for maths or finance. The common terms
-are its research values, but for the paper's escalating bids and a smaller `eps`.
+The numbers come from the authors' code, which has none for maths or finance. The common terms are
+its values for research, except that bids escalate as in the paper and `eps` is smaller.
 """
 
 from collections.abc import Mapping
@@ -53,11 +53,16 @@ _REFERENCE = {
     "path_scale": 1.0,
     "early_bankruptcy": True,
 }
-# A bid selects when it lies between a poor agent's and a good agent's mean reward. Here it is
-# measured once and hardly climbs, and an agent is replaced only when its own turns have ruined it.
+# A bid separates good agents from poor ones only if it lies between their mean rewards. So this
+# preset measures the bid once and keeps it from climbing. With no rent, only losing turns bankrupt.
 _CALIBRATED = {
-    **{"calibration_tasks": 80, "endowment": 1.0, "eps": 0.001, "rent": 0.0},
-    **{"births": 0, "p_good": 0.0, "p_bad": 1.0},
+    "calibration_tasks": 80,
+    "endowment": 1.0,
+    "eps": 0.001,
+    "rent": 0.0,
+    "births": 0,
+    "p_good": 0.0,
+    "p_bad": 1.0,
 }
 _MONEY = ("endowment", "base_bid", "eps", "rent")
 
@@ -66,12 +71,12 @@ def _term(description: str, least: float | None = None, most: float | None = Non
     return Field(default=None, ge=least, le=most, description=description)
 
 
-class Switches(BaseModel):
+class TermSettings(BaseModel):
     """The settings that override a preset. Each is None until it is set."""
 
     preset: Literal["paper", "reference", "calibrated"] = Field(
         default="paper",
-        description="Unset terms follow the paper, its authors' code, or a measured bid.",
+        description="The defaults for unset terms: the paper's, its code's, or a measured bid.",
     )
     auction: bool | None = _term("False: a random eligible agent acts, whatever it bids.")
     exploration: bool | None = _term("False: no bad births, which repair a poor agent.")
@@ -82,27 +87,29 @@ class Switches(BaseModel):
         "escalating: a novice outbids its rivals for life. flat: only once."
     )
     endowment: float | None = _term("W0, a newborn's wealth.", 0, 1e6)
-    base_bid: float | None = _term("What a novice with no rival builds on.", 0, 1e6)
+    base_bid: float | None = _term("The bid that a novice with no rival must top.", 0, 1e6)
     eps: float | None = _term("What a novice adds to the highest bid.", 1e-6, 1e6)
-    random_eps: bool | None = _term("Draw it from (0, 2 eps].")
+    random_eps: bool | None = _term("Draw each novice's eps from (0, 2 eps].")
     reward_scale: float | None = _term("Multiplies every reward.", 0, 1e6)
     centred: bool | None = _term("A score s pays as 2s - 1, so a failure costs.")
-    answer_scale: float | None = _term("The score's pay to the agent that answers.", 0, 1e3)
-    path_scale: float | None = _term("The score's pay to all who acted, divided by steps.", 0, 1e3)
-    path_unique: bool | None = _term("Divide it by distinct actors instead.")
+    answer_scale: float | None = _term("Scales the reward of the agent that answers.", 0, 1e3)
+    path_scale: float | None = _term("Scales the path reward, which all turns share.", 0, 1e3)
+    path_unique: bool | None = _term("Share the path reward by agent, not by turn.")
     share_last: int | None = _term("A step's reward goes to the winners of this many steps.", 1)
-    early_bankruptcy: bool | None = _term("Debt before rent kills, and undoes the attempt.")
+    early_bankruptcy: bool | None = _term("Remove debtors before rent, and undo the attempt.")
     trials: int | None = _term("The most attempts at a task, with early_bankruptcy.", 1, 100)
     rent: float | None = _term("What every agent pays the house.", 0, 1e6)
     rent_every: int | None = _term("Episodes from one rent to the next.", 1)
-    role_guard: bool | None = _term("A role's last agent always leaves a child.")
+    role_guard: bool | None = _term("A role that dies out gets a new agent.")
     p_good: float | None = _term("The chance that a death brings a good birth.", 0, 1)
     p_bad: float | None = _term("The chance that a death brings a bad birth.", 0, 1)
     births: int | None = _term("Periodic births at a time.", 0, 100)
     birth_every: int | None = _term("Episodes from one round of periodic births to the next.", 1)
     p_periodic: float | None = _term("The chance that a periodic birth is good.", 0, 1)
-    min_agents: int | None = _term("Below this, births fill the gap.", 0, 1000)
-    max_agents: int | None = _term("At this, births are skipped. 0: no cap.", 0, 1000)
+    min_agents: int | None = _term("The fewest agents. Births fill any gap.", 0, 1000)
+    max_agents: int | None = _term(
+        "The most agents. Further births are skipped. 0: no cap.", 0, 1000
+    )
     selection: Literal["team", "role"] | None = _term(
         "Whether a birth's parent is the richest or poorest of the team, or of one role."
     )
@@ -137,7 +144,7 @@ def check_domain(domain: Domain) -> None:
                 f"{kind} sets the unknown term {name!r}. Choose from: {', '.join(_COMMON)}"
             )
         try:
-            Switches.model_validate({name: value}, strict=True)
+            TermSettings.model_validate({name: value}, strict=True)
         except ValidationError as error:
             reason = error.errors()[0]["msg"]
             raise ValueError(f"{kind} sets the term {name} to {value!r}. {reason}") from None
@@ -152,7 +159,7 @@ def check_terms(terms: Terms, domain: Domain) -> None:
         )
     if terms.closing_steps > terms.max_steps:
         raise ValueError(
-            f"closing_steps is {terms.closing_steps}, and cannot pass max_steps, {terms.max_steps}"
+            f"closing_steps ({terms.closing_steps}) cannot exceed max_steps ({terms.max_steps})"
         )
     if millionths(terms.p_good) + millionths(terms.p_bad) > millionths(1):
         raise ValueError(f"p_good ({terms.p_good}) and p_bad ({terms.p_bad}) add up to more than 1")

@@ -24,7 +24,7 @@ from simledger.scenarios.economy.selection import Selection, admit, next_id
 from simledger.scenarios.economy.state import Team, TeamFile
 from simledger.tasks import Task
 
-_BID_MARGIN = 0.1  # in standard deviations of the reward
+_BID_MARGIN = 0.1  # how far a calibrated bid lies above the mean reward, in standard deviations
 
 
 async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
@@ -34,7 +34,7 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
     episodes = settings.episodes
     if episodes is None:
         episodes = society.domain.episodes(len(train))
-    lessons = _schedule(train, episodes, settings.order)
+    schedule = _schedule(train, episodes, settings.order)
 
     if exported := settings.team_file():
         society.restore(exported)
@@ -47,13 +47,13 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
         if society.domain.holds_out:
             await society.evaluate(test, 0)
         else:
-            await society.practise(lessons)
+            await society.run_alone(schedule)
         results = measures.of_single_agent(run)
     else:
         society.found(society.domain.roles, endowed=True)
         await society.evaluate(test, 0)
-        await society.calibrate(train if lessons else [])
-        for number, task in enumerate(lessons, 1):
+        await society.calibrate(train if schedule else [])
+        for number, task in enumerate(schedule, 1):
             await society.train(number, task)
             if number == episodes or number % (settings.evaluate_every or episodes) == 0:
                 await society.evaluate(test, number)
@@ -62,7 +62,7 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
 
 
 def _schedule(train: Sequence[Task], episodes: int, order: str) -> list[Task]:
-    """The task of each training episode. All are used before any is used again."""
+    """The task of each training episode. Tasks repeat only if there are too few."""
     chosen = list(islice(cycle(train), episodes))
     if order == "shuffled":
         return chosen
@@ -70,6 +70,8 @@ def _schedule(train: Sequence[Task], episodes: int, order: str) -> list[Task]:
 
 
 class Society:
+    """A team on its domain, with the steps that a run is made of."""
+
     def __init__(self, run: Run, settings: Settings) -> None:
         self.run, self.domain, self.team = run, settings.make_domain(), run.view(Team)
         self.opened = run.emit(settings.terms())
@@ -79,7 +81,9 @@ class Society:
         for role in roles:
             for strategy in role.strategies:
                 birth = Born(
-                    *(next_id(self.run, role.name), role.name, None, "founder"),
+                    agent=next_id(self.run, role.name),
+                    role=role.name,
+                    reason="founder",
                     role_prompt=role.prompt,
                     strategy=strategy,
                     wake_up=role.wake_up,
@@ -89,7 +93,9 @@ class Society:
     def restore(self, exported: TeamFile) -> None:
         for agent in exported.agents:
             birth = Born(
-                *(agent.id, agent.role, None, "imported"),
+                agent=agent.id,
+                role=agent.role,
+                reason="imported",
                 kind="imported",
                 role_prompt=agent.role_prompt,
                 strategy=agent.strategy,
@@ -121,9 +127,9 @@ class Society:
                 break
         await selection.settle(scored.seq)
 
-    async def practise(self, lessons: Sequence[Task]) -> None:
+    async def run_alone(self, schedule: Sequence[Task]) -> None:
         """Give a lone agent as many episodes as a market gets, each building on the last."""
-        for number, task in enumerate(lessons, 1):
+        for number, task in enumerate(schedule, 1):
             await self._play_frozen(task, f"alone-{number}", "test", number)
 
     async def evaluate(self, tasks: Sequence[Task], after: int) -> list[Record[TaskScored]]:

@@ -44,7 +44,7 @@ Proposals = Sequence[Record[AdviceGiven]]
 
 
 class Reflection(NamedTuple):
-    """The seqs of a reply and of its embedding, which is earlier if the text was a repeat."""
+    """The seqs of a reply and of its embedding. A repeated text reuses an earlier embedding."""
 
     reply: int
     embedding: int
@@ -206,7 +206,7 @@ def _adopt(
 
 
 def _alternative(chosen: Direction, proposals: Proposals, trust: Trust, world: World) -> Direction:
-    """The advice of the most trusted dissenter. With no dissent, the first other open way."""
+    """What the most trusted dissenter proposed, or else the first other unblocked direction."""
     by_trust = sorted(proposals, key=lambda proposal: -trust[str(proposal.actor)])
     advised = [proposal.data.direction for proposal in by_trust]
     open_first = sorted(DIRECTIONS, key=lambda way: -len(world.grid.walk(world.cell, way, 1)))

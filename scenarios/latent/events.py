@@ -9,6 +9,8 @@ Outcome = Literal["goal", "trap", "timeout"]
 
 
 class WorldLaid(Event, tag="world.laid"):
+    """The map, and the cell where the body starts."""
+
     rows: tuple[str, ...]
     start: Cell
 
@@ -29,7 +31,10 @@ class EpisodeStarted(Event, tag="episode.started"):
 
 
 class Recollection(Event):
-    """`reflection` is the controller's most typical one in that episode. Version 1 has none."""
+    """A recalled episode, with the controller's reflection that is nearest to its mean.
+
+    Logs of the scenario's version 1 have no `reflection`.
+    """
 
     episode: int
     similarity: float
@@ -47,11 +52,11 @@ class StyleDrawn(Event, tag="style.drawn"):
 
     words: tuple[str, ...]
     chances: tuple[tuple[float, ...], ...]
-    draws: tuple[float, ...] = ()  # not in version 1
+    draws: tuple[float, ...] = ()  # absent from logs of the scenario's version 1
 
 
 class AdviceGiven(Event, tag="advice.given"):
-    """`hints` are the directions that the Q-table suggested. An abstainer has no `direction`."""
+    """`hints` are the Q-table's best directions. `direction` is None if it abstained."""
 
     hints: tuple[Direction, ...]
     direction: Direction | None

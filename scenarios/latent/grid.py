@@ -75,7 +75,7 @@ class Grid:
         return path
 
     def distance(self, cell: Cell, tile: str) -> float:
-        """The straight line to the nearest such tile. Infinite if the map has none."""
+        """The straight-line distance to the nearest such tile. Infinite if the map has none."""
         offsets = ((x - cell[0], y - cell[1]) for x, y in self.cells(tile))
         return math.sqrt(min((dx * dx + dy * dy for dx, dy in offsets), default=math.inf))
 

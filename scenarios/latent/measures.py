@@ -22,7 +22,7 @@ def results(run: Run) -> dict[str, Any]:
         "words_same_if_frozen": portable.mean(run.view(FrozenStyles).same),
         "words_same_if_swapped": portable.mean(run.view(SwappedStyles).same),
     }
-    return measures.play() | words | measures.latent_changes() | measures.series()
+    return measures.outcomes() | words | measures.latent_changes() | measures.series()
 
 
 class CounterfactualStyles(Styles):
@@ -71,6 +71,8 @@ class Update(NamedTuple):
 
 
 class Measures(Latents, name="measures"):
+    """Each update of each z, and the counts behind the run's results."""
+
     columns = {}
 
     def __init__(self) -> None:
@@ -109,16 +111,12 @@ class Measures(Latents, name="measures"):
         update = Update(episode, now.cosine_to_first, now.l2_change, array("d", now.z))
         self.trajectories[record.data.agent].append(update)
 
-    def play(self) -> dict[str, Any]:
+    def outcomes(self) -> dict[str, Any]:
         emotion = self.adoptions["emotion"]
         others = [count for adviser, count in self.adoptions.items() if adviser != "emotion"]
         return {
-            "goal_rate": portable.mean_or_none(
-                episode.outcome == "goal" for episode in self.episodes
-            ),
-            "trap_rate": portable.mean_or_none(
-                episode.outcome == "trap" for episode in self.episodes
-            ),
+            "goal_rate": portable.mean_or_none(each.outcome == "goal" for each in self.episodes),
+            "trap_rate": portable.mean_or_none(each.outcome == "trap" for each in self.episodes),
             "steps": len(self.choices),
             "emotion_adoptions": emotion,
             "emotion_share": emotion / len(self.choices),

@@ -19,10 +19,12 @@ class Episode:
 
     ended: Record[EpisodeEnded]
     vector: tuple[float, ...]
-    reflection: str  # the one nearest to the mean, since a prompt cannot hold a vector
+    reflection: str  # the one nearest to the mean, which prompts show in place of the vector
 
 
 class Memory(Projection, name="memory"):
+    """The past episodes that the controller can recall."""
+
     def __init__(self) -> None:
         self.episodes: list[Episode] = []
         self._observed: list[Record[StepObserved]] = []

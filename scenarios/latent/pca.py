@@ -35,7 +35,7 @@ def principal_plane(
 
 
 def _principal_axis(points: "NDArray[Any]", stream: Stream) -> "NDArray[Any]":
-    """By power iteration. LAPACK would be quicker, but its last bits depend on the processor."""
+    """Uses power iteration. LAPACK is quicker, but its last bits depend on the processor."""
     import numpy
 
     columns = numpy.ascontiguousarray(points.T)

@@ -1,11 +1,11 @@
-"""The map as a PNG, and back."""
+"""Draws the map as a PNG, and reads the tiles back from one."""
 
 import base64
 from io import BytesIO
 
 from simledger.scenarios.latent.grid import BODY, EMPTY, FOOD, GOAL, SOCIAL, TRAP, WALL, Cell, Grid
 
-CELL_PX = 32  # the first row and column of this size hold the coordinates
+CELL_PX = 32  # a cell's side; an extra row and column hold the coordinates
 COLOURS = {
     EMPTY: (255, 255, 255),
     GOAL: (0, 158, 115),

@@ -95,7 +95,7 @@ def for_choice(
     recalled: Iterable[Recollection],
     history: Sequence[StepObserved],
 ) -> Messages:
-    """`why` rebuilds this prompt for stored runs, so changing its wording would fail them."""
+    """`why` rebuilds this prompt, so a new wording would make it disagree with stored runs."""
     lines = [_position(world)]
     for past in recalled:
         lines.append(

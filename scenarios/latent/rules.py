@@ -24,8 +24,8 @@ from simledger.scenarios.latent.grid import (
 )
 from simledger.scenarios.latent.picture import read_picture
 
-_HINT_BONUS = 0.5  # in cells gained
-_MEMORY_BONUS = 0.2  # in trust
+_HINT_BONUS = 0.5  # worth half a cell of distance
+_MEMORY_BONUS = 0.2  # on the scale of trust scores
 _SEEKS = {"emotion": FOOD, "rational": GOAL, "risk": GOAL, "social": SOCIAL}
 _CONCERNS = {
     "emotion": "food and good cheer",
@@ -72,9 +72,8 @@ def _advise(request: Request, body: Cell, stream: Stream) -> dict[str, str]:
             own += min(grid.distance(path[-1], TRAP), int(stamina))
         return not ruled_out, own + _HINT_BONUS * (way in hints)
 
-    way = max(
-        stream.sample(list(DIRECTIONS), len(DIRECTIONS)), key=score
-    )  # the shuffle breaks ties
+    shuffled = stream.sample(list(DIRECTIONS), len(DIRECTIONS))  # so that ties fall at random
+    way = max(shuffled, key=score)
     return {"direction": way, "argument": f"Going {way} is best for {_CONCERNS[adviser]}."}
 
 

@@ -45,7 +45,7 @@ class SoftmaxDecoder:
 
     def __init__(self, seed: str, rate: float) -> None:
         self._seed, self._rate = seed, rate
-        self._weights: NDArray[Any] | None = None  # until it learns, the seed determines W
+        self._weights: NDArray[Any] | None = None  # W; None until the first update
         self._biases = [0.0] * len(WORDS)
 
     def chances(self, z: Vector | None) -> Chances:
@@ -98,7 +98,7 @@ class Styles(Latents, name="styles"):
         self._texts: dict[int, TextEmbedded] = {}
         self._drawn: dict[str, StyleDrawn] = {}
         self._adopted: tuple[str, ...] = ()
-        self._latest: dict[tuple[str, str | None], int] = {}  # a seq, by type and actor
+        self._latest: dict[tuple[str, str | None], int] = {}  # the last seq of each type and actor
 
     def apply(self, record: Record[Any]) -> None:
         super().apply(record)

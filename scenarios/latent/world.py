@@ -1,4 +1,4 @@
-"""The state of the world: the map, and the body's cell, mood and career."""
+"""The state of the world, as a fold of its events."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -25,10 +25,12 @@ from simledger.scenarios.latent.grid import (
 
 # Mood is kept in whole hundredths, so that rounding errors cannot change the stamina.
 INITIAL_MOOD, MAX_MOOD = 100, 200
-_MOOD_PER_CELL = 50
+_MOOD_PER_CELL = 50  # each such amount of mood, or part of it, walks one cell
 
 
 class World(Projection, name="world"):
+    """The map, and the body's cell, mood and career."""
+
     columns = {
         **dict.fromkeys(("episode", "step", "x", "y"), "int"),
         **dict.fromkeys(("mood", "career"), "float"),

@@ -49,4 +49,4 @@ class Config(Settings):
     memory: Literal["memory_only", "env_board", "scratchpad", "codebook", "codebook_meta"] = Field(
         default="scratchpad", description="What the agents keep besides their window."
     )
-    warm_up: int = Field(default=10, ge=0, description="Rounds before codebook_meta's extra line.")
+    warm_up: int = Field(default=10, ge=0, description="Rounds before codebook_meta gets its note.")

@@ -35,7 +35,7 @@ def explain_round(run: Recording, record: Record[Any]) -> Explanation:
         agent = str(call.actor)
         sections += _knowledge(run, call, given[agent], outcome)
         if agent in rationales:
-            caveat = "Its own account, which no agent reads and the log cannot confirm."
+            caveat = "This is its own account, which no agent reads and the log cannot confirm."
             sections.append(Section(f"What the {agent} said", caveat, rationales[agent]))
         else:
             problem = f"Its last reply was {call.data.outcome}."

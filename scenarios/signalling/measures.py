@@ -19,7 +19,7 @@ Uses = list[tuple[str, str]]  # the target and the message of each round
 ROLLING = 15  # rounds in the rolling accuracy
 
 _FEATURES_OF = {name: name.split("_") for name in OBJECTS}
-_ROUNDING = 1e-12  # so that a rounding error cannot break a tie with the observed score
+_TOLERANCE = 1e-12  # so that a rounding error cannot break a tie with the observed score
 
 
 def results(run: Run, settings: Settings) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _with_permutation_tests(
     if value is not None and (noise := scores_when(_messages_shuffled)):
         baseline = portable.mean(noise)
     if value is not None and (arbitrary := scores_when(_objects_swapped)):
-        reached = sum(score >= value - _ROUNDING for score in arbitrary)
+        reached = sum(score >= value - _TOLERANCE for score in arbitrary)
         p_value = (1 + reached) / (1 + len(arbitrary))
     return {name: value, f"{name}_baseline": baseline, f"{name}_p": p_value}
 

@@ -19,7 +19,7 @@ Entries = Mapping[str, str]
 
 
 class Write(NamedTuple):
-    """Give an entry a new text. An empty text removes the entry."""
+    """Give an entry a new text, or remove it with an empty one. `cut` marks a shortened text."""
 
     entry: str
     text: str
@@ -28,6 +28,8 @@ class Write(NamedTuple):
 
 
 class Refusal(NamedTuple):
+    """A change that a reply asked for and that the memory does not allow."""
+
     reason: str
 
 

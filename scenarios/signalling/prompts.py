@@ -66,7 +66,7 @@ def reply_schema(
         if agent == SENDER
         else {"choice": (int, Field(ge=1, le=CANDIDATES))}
     )
-    # The length is not validated, since a long rationale should be cut, not lose the round.
+    # The length is not validated: a long rationale is cut, and should not cost the round.
     move["rationale"] = (str, Field(json_schema_extra={"maxLength": 10 * RATIONALE_WORDS}))
     name = f"{agent.title()}Reply"
     own = create_model(name, **move)

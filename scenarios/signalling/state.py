@@ -106,7 +106,7 @@ def uses_in(rounds: Iterable[RoundPlayed]) -> list[tuple[str, str]]:
 
 
 def codes_of(uses: list[tuple[str, str]]) -> dict[str, str]:
-    """Each object's most frequent message. Of equals, the most recent."""
+    """Each object's most frequent message. A tie goes to the most recent."""
     codes: dict[str, str] = {}
     for (name, message), _ in Counter(reversed(uses)).most_common():
         codes.setdefault(name, message)

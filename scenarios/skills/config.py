@@ -29,15 +29,19 @@ class Settings(BaseModel):
     """The method's settings, for any game."""
 
     method: Literal["oase", "reflexion"] = Field(
-        default="oase", description="Test rival edits, or adopt one revision untested."
+        default="oase", description="oase tests rival edits. reflexion adopts one untested."
     )
     gate: Literal["holm", "normal", "margin", "none"] = Field(
         default="holm", description="The test that an edit must pass."
     )
-    paired: bool = Field(default=True, description="Edit and incumbent meet the same draws.")
+    paired: bool = Field(
+        default=True, description="An edit and the incumbent play on the same draws."
+    )
     generations: int = Field(default=20, ge=1, le=10_000, description="Rounds of editing.")
     agents: int = Field(default=4, ge=1, le=20, description="N, the players in the game.")
-    episodes: int = Field(default=8, ge=1, le=1000, description="Played in each generation.")
+    episodes: int = Field(
+        default=8, ge=1, le=1000, description="Episodes played in each generation."
+    )
     candidates: int = Field(default=3, ge=1, le=50, description="C, the edits in a proposal.")
     pairs: int | None = Field(
         default=None, ge=2, le=10_000, description="m, the trials of an edit. Unset: the game's."
@@ -46,18 +50,18 @@ class Settings(BaseModel):
         default=None, ge=1, le=1000, description="E, the episodes in a trial. Unset: the game's."
     )
     margin: float | None = Field(
-        default=None, ge=0, description="The gain to pass. Unset: the game's."
+        default=None, ge=0, description="δ, the gain that an edit needs. Unset: the game's."
     )
     alpha: float = Field(default=0.05, ge=1e-12, le=0.5, description="The gate's error rate.")
     novelty_weight: float = Field(
         default=0.25, ge=0, description="Novelty's weight in the ranking."
     )
-    window: int = Field(default=5, ge=1, description="W, the past populations that edits meet.")
+    window: int = Field(default=5, ge=1, description="W, the past populations that trials use.")
     notes: int = Field(default=5, ge=0, description="H, the notes that an agent remembers.")
-    max_skills: int = Field(default=6, ge=2, description="K, the skills in a library.")
-    max_operations: int = Field(default=3, ge=1, description="The operations in one edit.")
+    max_skills: int = Field(default=6, ge=2, description="K, the most skills in a library.")
+    max_operations: int = Field(default=3, ge=1, description="The most operations in one edit.")
     max_length: int = Field(
-        default=240, ge=20, description="Characters in a condition or strategy."
+        default=240, ge=20, description="The most characters in a condition or strategy."
     )
     type_bins: int = Field(
         default=20,
@@ -65,13 +69,18 @@ class Settings(BaseModel):
         le=1000,
         description="In a market, the types at which the actor is asked. 0: every type drawn.",
     )
-    measure_bins: int = Field(default=20, ge=2, le=1000, description="A market's measured types.")
+    measure_bins: int = Field(
+        default=20,
+        ge=2,
+        le=1000,
+        description="In a market, the types at which a policy is measured.",
+    )
     max_tokens: int | None = Field(default=None, ge=1, description="A cap on each reply.")
 
     def sizes_for(self, game: Game | type[Game]) -> Sizes:
-        """The settings that are given, and the game's own for the rest."""
+        """The trial sizes from these settings, or from the game where they are unset."""
         is_market = issubclass(game if isinstance(game, type) else type(game), Market)
-        # Without bins, every episode of a market costs calls, as in any other game.
+        # Without bins every episode costs calls, so a market gets the small sizes of other games.
         usual = Game if is_market and not self.type_bins else game
         sizes = Sizes(
             self.pairs or usual.pairs,
@@ -98,13 +107,15 @@ _GAME_OF_SETTING = {"market": "market"} | dict.fromkeys(
 
 
 class Config(TaskSettings, Settings):
-    """The built-in scenario's settings. It knows its game, so it logs every size as a number."""
+    """The built-in scenario's settings. They name the game, so unset sizes are filled in here."""
 
     game: Literal["market", "dilemma", "prompt"] = Field(
         default="market",
         description="A market, a repeated game (2 agents), or a prompt for `tasks` (1 agent).",
     )
-    market: Literal["auction", "cournot"] = Field(default="auction", description="Which market.")
+    market: Literal["auction", "cournot"] = Field(
+        default="auction", description="The market, if game=market."
+    )
     first_prompt: str = Field(
         default="Solve the task.", pattern=r"\S", description="The prompt to improve."
     )
@@ -135,6 +146,6 @@ class Config(TaskSettings, Settings):
 
     @model_serializer(mode="wrap")
     def _without_other_games(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A dilemma's log should not say that its market is the auction."""
+        """Leave other games' settings out of the log, where they would seem to have applied."""
         given: dict[str, Any] = dump(self)
         return {k: v for k, v in given.items() if _GAME_OF_SETTING.get(k, self.game) == self.game}

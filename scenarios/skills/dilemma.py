@@ -10,7 +10,7 @@ from simledger.scenarios.skills.game import Game, Player
 
 ROUNDS = 10
 FLIP_CHANCE = 0.05
-POINTS = {("C", "C"): 3, ("C", "D"): 0, ("D", "C"): 5, ("D", "D"): 1}  # by own move, then other's
+POINTS = {("C", "C"): 3, ("C", "D"): 0, ("D", "C"): 5, ("D", "D"): 1}  # by (own, other's)
 
 
 class Move(BaseModel):

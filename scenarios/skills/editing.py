@@ -27,12 +27,15 @@ class Proposal(BaseModel):
 
 
 class BrokenEdit(ValueError):
-    """Its message completes "it was never evaluated, because ..."."""
+    """An edit that cannot be applied. `why` shows the message after the word "because"."""
 
 
 @cache
 def proposal_schema(count: int, steps: int, skills: int, length: int) -> type[Proposal]:
-    """Tells the model the bounds without enforcing them, so that a breach is logged as one."""
+    """A schema that states the bounds but does not validate them.
+
+    An edit that breaks one is then logged as rejected, and does not spoil the whole reply.
+    """
 
     class BoundedOperation(Operation):
         skill: int = Field(default=0, json_schema_extra={"minimum": 1, "maximum": skills})
@@ -77,6 +80,7 @@ def applied(edit: Edit, before: tuple[Skill, ...], settings: Settings) -> tuple[
 
 
 def spelt_out(skills: Sequence[Skill]) -> str:
+    """A library as the numbered lines that models read."""
     numbered = enumerate(skills, 1)
     return "\n".join(
         f"{n}. When: {skill.condition} | Do: {skill.strategy}" for n, skill in numbered

@@ -34,6 +34,8 @@ class Score(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """The archived population that a trial is played against, and the seed of its draws."""
+
     snapshot: int
     seed: int
 
@@ -42,7 +44,7 @@ class Trial(NamedTuple):
 
 
 class Environment:
-    """Works for any game. Markets and task files have subclasses that know more about theirs."""
+    """Plays any game. Markets and the prompt game have subclasses with their own measurements."""
 
     def __init__(self, run: Run, settings: Settings, game: Game) -> None:
         self.run, self.settings, self.game = run, settings, game
@@ -123,7 +125,7 @@ class Environment:
         return {"first_payoff": payoffs[0], "final_payoff": payoffs[-1]}
 
     def most_actor_calls(self, edits: int) -> int:
-        """If each agent has `edits` edits tested in a generation, and no request comes twice."""
+        """An upper bound on the actor's calls, if each agent tests `edits` edits a generation."""
         settings = self.settings
         played = (2 * settings.generations + 1) * settings.episodes  # in play and in measuring
         return (played + self._trial_episodes(edits)) * settings.agents * (self.turns or 1)
@@ -147,10 +149,10 @@ class Environment:
         self, seated: Sequence[Strategy], seed: int
     ) -> tuple[list[Player], tuple[float, ...]]:
         players = list(map(self.player, seated))
-        # Episodes run side by side. On one object, each would overwrite what the others assign.
+        # Episodes run concurrently, so each gets a copy in case `play` assigns to `self`.
         given = await copy(self.game).play(list(players), Stream(seed))
         try:
-            # Read in order, a dict would give its keys.
+            # These can be iterated, but would not give the payoffs in the players' order.
             payoffs = () if isinstance(given, dict | set | str) else tuple(map(float, given))
         except (TypeError, ValueError):
             payoffs = ()

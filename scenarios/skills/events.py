@@ -42,7 +42,7 @@ class NoteWritten(Event, tag="note.written"):
 
 
 class StepSkipped(Event, tag="step.skipped"):
-    """A role gave no usable reply. In a market, the actor's is in its `Bid` instead."""
+    """A role gave no usable reply. In a market, `Bid.abstained` records this for the actor."""
 
     generation: int
     role: str
@@ -54,7 +54,7 @@ class SkillEdit(EditProposed):
 
 
 class Pair(PairEvaluated):
-    """A snapshot is the generation after which that population was archived."""
+    """A snapshot is a past population, numbered by the generation after which it was archived."""
 
     generation: int = 0
     snapshot: int = 0
@@ -76,7 +76,7 @@ class PolicyMeasured(Event, tag="policy.measured"):
 
 
 class PayoffMeasured(Event, tag="payoff.measured"):
-    """An agent's mean payoff on draws that no trial uses. For a task file, its held-out score."""
+    """An agent's mean payoff on draws that no trial uses, or a prompt's held-out score."""
 
     generation: int
     payoff: float

@@ -36,7 +36,7 @@ class Note(BaseModel):
 
 
 async def evolve(run: Run, settings: Settings, game: Game) -> dict[str, Any]:
-    """Run the method on a game, with `settings.agents` players, and give the results."""
+    """Run the method on a game, with `settings.agents` players, and return the results."""
     environment = _environment(run, settings, game)
     sizes = (environment.pairs, environment.pair_episodes, environment.margin)
     run.emit(EvolutionStarted(type(game).__name__, *sizes))
@@ -51,7 +51,8 @@ async def evolve(run: Run, settings: Settings, game: Game) -> dict[str, Any]:
         generation = Generation(environment, number)
         episodes = await run.gather(*(environment.play(number) for _ in range(settings.episodes)))
         rivals = await run.gather(*(generation.improve(agent, episodes) for agent in agents))
-        for agent, candidates in zip(agents, rivals, strict=True):  # only now: all at once
+        # Adopt only after every trial, so that no agent's edit affects another's evidence.
+        for agent, candidates in zip(agents, rivals, strict=True):
             gate.decide(run, candidates, actor=agent)
         await _archive(environment, number)
     progress = run.view(Progress)
@@ -61,7 +62,7 @@ async def evolve(run: Run, settings: Settings, game: Game) -> dict[str, Any]:
         "adoptions_per_generation": progress.adoptions / settings.generations,
         "paired_variance_ratio": progress.variance_ratio,
         "abstentions": progress.abstentions,
-        **notices.detection(environment),
+        **notices.gate_sensitivity(environment),
     }
 
 

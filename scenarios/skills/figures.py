@@ -66,7 +66,9 @@ def policies(run: Recording) -> Any:
         {"guide": name, "type": private, "action": action}
         for first in (each.data for each in measured[:1])
         for name, actions in (("equilibrium", first.equilibrium), ("first policy", first.actions))
-        for private, action in zip(first.types, actions, strict=False)  # none, or all
+        for private, action in zip(
+            first.types, actions, strict=False
+        )  # there may be no equilibrium
     ]
     market = MARKETS.get(run.started.config.get("market", ""))
     axes = (
@@ -152,7 +154,7 @@ def _notice(text: str) -> Any:
 
 
 def _trials(run: Recording) -> list[dict[str, Any]]:
-    """A row for each evaluated edit. Rivals stand side by side around their generation."""
+    """A row for each evaluated edit. `place` spreads rival edits out, so that none overlap."""
     generation_of, count = _generation_by_edit(run), run.started.config["candidates"]
     adopted = {each.data.edit for each in run.events(EditAdopted)}
     rows, earlier = [], Counter[tuple[str | None, int]]()

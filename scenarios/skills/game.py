@@ -19,8 +19,8 @@ class Player:
         self, run: Run, name: str, briefing: str, sources: Sequence[int], max_tokens: int | None
     ) -> None:
         self.name = name
-        self.causes: list[int] = []  # the events that its payoff rests on
-        self.abstentions: list[int] = []  # the calls for which a default stood in
+        self.causes: list[int] = []  # the events that its payoff depends on
+        self.abstentions: list[int] = []  # the unusable replies, each replaced by a default
         self.transcript: list[str] = []
         self._run, self._sources, self._max_tokens = run, sources, max_tokens
         self._messages: Messages = [{"role": "system", "content": briefing}]
@@ -96,7 +96,7 @@ class Game(ABC):
 
     @abstractmethod
     async def play(self, players: Sequence[Player], random: Stream) -> Sequence[float]:
-        """Play one episode, and give each player's payoff.
+        """Play one episode, and return each player's payoff.
 
-        Take all chance from `random`, so that an edit and the incumbent meet the same draws.
+        Make every random draw with `random`, so that an edit and the incumbent get the same ones.
         """

@@ -9,7 +9,7 @@ from simledger.scenarios.skills.state import Libraries
 
 
 def edits(run: Recording) -> Iterator[str]:
-    """Every edit starts from its agent's incumbent library, and keeps within the bound."""
+    """Every edit starts from its agent's incumbent library, and keeps within `max_skills`."""
     state = Libraries()
     for record in run.walk(SkillEdit, along=[state]):
         edit = record.data
@@ -22,7 +22,7 @@ def edits(run: Recording) -> Iterator[str]:
 
 
 def pairs(run: Recording) -> Iterator[str]:
-    """Trials meet only recent snapshots, and paired sides meet the same draws."""
+    """Trials use only snapshots in the window, and both sides of a pair get the same draws."""
     config = run.started.config
     for record in run.events(Pair):
         pair = record.data

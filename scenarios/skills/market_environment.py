@@ -63,7 +63,7 @@ class MarketEnvironment(Environment):
         super().__init__(run, settings, market)
         _check_market(market, settings)
         self.market, self._midpoints = market, market.midpoints(settings.type_bins)
-        # `share=True` already asks once. These spare the building of prompts and of draws.
+        # These caches save only CPU time, since `share=True` already sends a request once.
         self._policies: dict[tuple[str, str], Policy] = {}
         self._draws: dict[tuple[int, Trial], list[tuple[float, list[float], float]]] = {}
 
@@ -144,7 +144,8 @@ class MarketEnvironment(Environment):
         if not self._midpoints:
             episodes = settings.generations * settings.episodes + self._trial_episodes(edits)
             return episodes * settings.agents + (turns + 1) * settings.measure_bins
-        # In a generation: the incumbent with new notes, each edit, and the winner with no notes.
+        # An agent needs a policy each generation for its incumbent with the new note, for each
+        # edit, and for the adopted edit as an opponent with no notes.
         return (1 + turns * (edits + 2 if edits else 1)) * settings.type_bins
 
     async def _measure(self, agent: str, generation: int) -> None:
@@ -162,7 +163,7 @@ class MarketEnvironment(Environment):
     def _draws_of(
         self, seat: int, trial: Trial, rivals: Sequence[Policy]
     ) -> list[tuple[float, list[float], float]]:
-        """Each episode's type for `seat`, all the actions with a gap for its own, and the luck."""
+        """For each episode: this seat's type, all actions (0 in this seat's place) and the luck."""
         if (seat, trial) not in self._draws:
             stream, episodes = Stream(trial.seed), []
             for _ in range(self.pair_episodes):

@@ -1,7 +1,7 @@
 """Rule-based players for markets. They read only their prompts, and know no particular market.
 
-The actor follows skills that are straight lines. The editor nudges such lines at random, leaning
-the way that its notes say the payoff last rose.
+The actor follows skills that are straight lines. The editor shifts such lines at random, with a
+bias in the direction in which its notes say that the payoff last rose.
 """
 
 import json
@@ -24,7 +24,7 @@ _QUESTION = re.compile(rf'Your .+ is ({NUMBER})\. Follow your skills, .+"amount"
 _EPISODE = re.compile(rf"^(?!Game: |You: ).+ ({NUMBER}), payoff ({NUMBER})", re.MULTILINE)
 _NOTE = re.compile(rf"^- I chose ({NUMBER}) and earned ({NUMBER})", re.MULTILINE)
 
-_STEP = 0.1  # the largest nudge, as a share of the range of actions
+_STEP = 0.1  # the largest random shift, as a share of the range of actions
 
 
 class Line(NamedTuple):

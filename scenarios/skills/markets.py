@@ -65,7 +65,7 @@ class Market(Game):
         return [low + (high - low) * random.random() for _ in range(seats)], random.random()
 
     def clipped(self, private: float, amount: float | None) -> float:
-        """The feasible action nearest to `amount`. An agent that abstains gets that nearest 0."""
+        """The feasible action nearest to `amount`. An abstention counts as an amount of 0."""
         low, high = self.feasible(private)
         amount = amount or 0.0
         return low if amount < low else high if amount > high else amount

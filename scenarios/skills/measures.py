@@ -1,4 +1,4 @@
-"""How near the agents come to the equilibrium, and how much a best response would still gain."""
+"""A market's results: the distance from equilibrium, and what a best response would gain."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from simledger import Stream, portable
 from simledger.scenarios.skills.events import PolicyMeasured
 from simledger.scenarios.skills.markets import Market
 
-# The probe's fixed budget, for each agent and type.
+# The search for a best response (the probe) uses this many, for each agent and type.
 PROBE_ACTIONS, SEARCH_EPISODES, SCORING_EPISODES = 21, 300, 1000
 
 Episodes = list[tuple[list[float], float]]  # every seat's action, and the market's luck
@@ -17,7 +17,7 @@ Episodes = list[tuple[list[float], float]]  # every seat's action, and the marke
 def results(
     market: Market, policies: Sequence[PolicyMeasured], distances: Sequence[float], stream: Stream
 ) -> dict[str, Any]:
-    """`policies` are the last of each seat. With no equilibrium there are no `distances`."""
+    """`policies` has each seat's final policy. `distances` is empty with no known equilibrium."""
     fits = [_fit(policy.types, policy.actions) for policy in policies]
     slope, intercept = map(portable.mean, zip(*fits, strict=True))
     gains = [_probe(market, policies, seat, stream) for seat in range(len(policies))]
@@ -28,7 +28,7 @@ def results(
     return {
         "first_distance": distances[0],
         "final_distance": distances[-1],
-        "slope_ratio": slope / ideal_slope + 0.0 if ideal_slope else None,
+        "slope_ratio": slope / ideal_slope + 0.0 if ideal_slope else None,  # + 0.0 avoids -0.0
         **found,
     }
 

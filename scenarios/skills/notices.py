@@ -13,6 +13,8 @@ class _Started(Event, tag="run.started"):
 
 
 class _Models(Projection):
+    """The names of the run's models, from the first line of its log."""
+
     def __init__(self) -> None:
         self.names: list[str] = []
 
@@ -22,7 +24,7 @@ class _Models(Projection):
 
 
 async def say_calls(environment: Environment) -> None:
-    """The message is an effect, so a replay, which asks no model, does not repeat it."""
+    """Print how many calls to expect. It is an effect, so that a replay does not print it."""
     run, settings, turns = environment.run, environment.settings, environment.turns
     is_tested = settings.method == "oase"
     actor = environment.most_actor_calls(settings.candidates if is_tested else 0)
@@ -39,6 +41,7 @@ async def say_calls(environment: Environment) -> None:
             text = f"A player has made up to {turns:,} moves in an episode so far. {text}"
     is_free = set(run.view(_Models).names) == {"rules"}
 
+    # The log names an effect by its qualified name, so renaming either function breaks replays.
     def expect_calls() -> None:
         if not is_free:
             print(
@@ -48,7 +51,7 @@ async def say_calls(environment: Environment) -> None:
     await run.effect(expect_calls, rerun=True)
 
 
-def detection(environment: Environment) -> dict[str, Any]:
+def gate_sensitivity(environment: Environment) -> dict[str, Any]:
     """The results that say how large a gain the trials could have shown."""
     progress = environment.run.view(Progress)
     gain = progress.detectable_gain

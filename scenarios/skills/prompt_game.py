@@ -11,7 +11,7 @@ class PromptGame(Game):
     rules = f"You are given a task, and earn 1 for a right answer. {FINAL_LINE}"
     pairs, pair_episodes, margin = 32, 2, 0.01
     turns = 1
-    shows_notes = False  # they quote training answers, and are no part of the prompt
+    shows_notes = False  # notes may quote training answers, so they stay out of the prompt
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ def briefing(rules: str, library: str, memory: str | None) -> str:
 
 
 def account_of(transcript: Sequence[str], payoff: float) -> str:
-    """An episode as one player saw it. A long one loses its middle."""
+    """An episode as one player saw it. The middle of a long one is left out."""
     text, half = "\n".join(transcript), MAX_ACCOUNT_LENGTH // 2
     if len(text) > MAX_ACCOUNT_LENGTH:
         text = f"{text[:half]}\n(some text is left out)\n{text[-half:]}"

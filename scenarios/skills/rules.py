@@ -50,7 +50,7 @@ def rules(request: Request) -> str:
 
 
 def _strategies(briefing: str, question: str) -> list[str]:
-    """Those of the skills that apply, the last first."""
+    """The strategies of the skills that apply, starting with the last."""
     return [
         strategy
         for _, condition, strategy in reversed(SKILL.findall(briefing))
@@ -75,7 +75,7 @@ def _rules_in(briefing: str) -> str:
 def _text_move(
     briefing: str, question: str, strategies: list[str], attempt: int, stream: Stream
 ) -> str:
-    """The game's `parse` is not in the request, so each attempt is another kind of guess."""
+    """The game's `parse` is not in the request, so each attempt tries another form of move."""
     rules_text, guesses = _rules_in(briefing), []
     if options := _options(question) or _options(rules_text):
         guesses.append(_named(options, strategies) or stream.choice(options))

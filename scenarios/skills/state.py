@@ -78,7 +78,7 @@ class Libraries(Projection, name="libraries"):
 
 
 class Progress(Projection, name="progress"):
-    """What the results are made from."""
+    """The counts and measurements behind the run's results."""
 
     def __init__(self) -> None:
         self.policies: dict[str, PolicyMeasured] = {}

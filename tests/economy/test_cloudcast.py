@@ -83,7 +83,7 @@ def test_the_published_reference_plans_cost_1188_1035_and_618(published, public_
 
 
 def test_the_optimum_agrees_with_an_integer_programme():
-    prices, broadcasts = network.invented(simledger.Stream(3))
+    prices, broadcasts = network.generate(simledger.Stream(3))
     for each in broadcasts:
         tree = cheapest_tree(each, prices, relays=prices)
         assert network.least_cost(each, prices) == network.cost_of(tree, each, prices)

@@ -236,7 +236,7 @@ def test_training_follows_the_levels(order, reverse):
     [
         ("max_agents=2", "3 founders"),
         ("p_good=0.9", "add up to more than 1"),
-        ("closing_steps=11", "cannot pass max_steps"),
+        ("closing_steps=11", "cannot exceed max_steps"),
         ("rent=nan", "rent cannot be"),
         ("question=Why", "needs a team"),
     ],

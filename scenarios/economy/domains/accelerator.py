@@ -20,20 +20,25 @@ from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Agent
 from simledger.tasks import Row, Score, Task, read_table, refuse_duplicates
 
-EVALUATIONS_AN_EPISODE, EPISODES_A_LAYER = 10, 5
+EVALUATIONS_PER_EPISODE, EPISODES_PER_LAYER = 10, 5
 _MAX_SIZE = 100_000
-_FIRST_RECORD, _FURTHER_RECORD = 1.0, 0.5
+_FIRST_RECORD, _FURTHER_RECORD = 1.0, 0.5  # the rewards for new best mappings within one turn
 _DIMENSIONS = {"B": "N", "K": "K", "C": "C", "OX": "P", "OY": "Q", "FX": "R", "FY": "S"}
 _COLUMNS = {column: [column, name] for name, column in _DIMENSIONS.items() if column != "N"}
 _OPTIONAL_COLUMNS = {"N": ["N", "B", "batch"], "stride": ["stride"], "layer": ["layer", "name"]}
-_CYCLE = {None: "historian", "historian": "planner", "planner": "executor", "executor": "historian"}
+_NEXT_ROLE = {
+    None: "historian",
+    "historian": "planner",
+    "planner": "executor",
+    "executor": "historian",
+}
 _PROPOSE = (
     "Propose up to 5 mappings, each a JSON object on a line of its own, like the best one so far."
 )
 
 
 class MappingEvaluated(Event, tag="mapping.evaluated"):
-    """A layer's first mapping is the naive one, which no agent proposed and no episode pays for."""
+    """A layer's first mapping is the naive one, which has no `episode` and uses no evaluation."""
 
     episode: str | None
     layer: str
@@ -54,12 +59,12 @@ class MappingEvaluated(Event, tag="mapping.evaluated"):
 
 
 class Mappings(Projection, name="mappings"):
-    """Each layer's naive mapping and its record, which carries over from episode to episode."""
+    """Each layer's naive mapping and its best so far, which carries over between episodes."""
 
     def __init__(self) -> None:
         self.naive: dict[str, Record[MappingEvaluated]] = {}
         self.best: dict[str, Record[MappingEvaluated]] = {}
-        self.spent: dict[str | None, int] = {}
+        self.spent: dict[str | None, int] = {}  # evaluations, by episode
 
     @on(MappingEvaluated)
     def evaluated(self, record: Record[MappingEvaluated]) -> None:
@@ -98,8 +103,16 @@ class Accelerator(Domain):
     )
     solo = Role("generalist", _PROPOSE, ["Make up to 2 changes to the best mapping."], answers=True)
     terms = {
-        **{"max_steps": 80, "eps": 0.05, "rent": 0.02, "rent_every": 1, "answer_scale": 0.0},
-        **{"births": 1, "birth_every": 2, "min_agents": 6, "max_agents": 18, "trials": 1},
+        "max_steps": 80,
+        "eps": 0.05,
+        "rent": 0.02,
+        "rent_every": 1,
+        "answer_scale": 0.0,
+        "births": 1,
+        "birth_every": 2,
+        "min_agents": 6,
+        "max_agents": 18,
+        "trials": 1,
     }
     reference_terms = {"path_scale": 0.0, "share_last": 3}
     holds_out = False
@@ -111,7 +124,7 @@ class Accelerator(Domain):
         tasks = []
         for n, row in enumerate(rows):
             if row.text("layer").lower() in ("total", "sum"):
-                raise ValueError(f"{row.place}: a total is no layer. Delete the row")
+                raise ValueError(f"{row.place}: a total is not a layer. Delete the row")
             sizes = {name: _size(row, column) for name, column in _DIMENSIONS.items()}
             stride = _size(row, "stride")
             if not fits_in_memory(sizes, stride):
@@ -129,7 +142,7 @@ class Accelerator(Domain):
         return tasks
 
     def episodes(self, training_tasks: int) -> int:
-        return EPISODES_A_LAYER * training_tasks
+        return EPISODES_PER_LAYER * training_tasks
 
     async def begin(self, episode: Episode) -> None:
         if episode.task.id not in episode.run.view(Mappings).naive:
@@ -137,7 +150,7 @@ class Accelerator(Domain):
             await _evaluate(episode, naive, None, episode.seqs)
 
     def wakes(self, role: str, episode: Episode) -> bool:
-        return role == _CYCLE.get(episode.last_role)
+        return role == _NEXT_ROLE.get(episode.last_role)
 
     async def act(self, agent: Agent, episode: Episode) -> Action:
         mappings, layer = episode.run.view(Mappings), episode.task.id
@@ -148,7 +161,7 @@ class Accelerator(Domain):
             return Action(said.value, [said.seq])
         lines, causes, reward = [], [said.seq], 0.0
         for candidate in _candidates(said.value, episode.task.meta["sizes"]):
-            if mappings.spent.get(episode.id, 0) == EVALUATIONS_AN_EPISODE:
+            if mappings.spent.get(episode.id, 0) == EVALUATIONS_PER_EPISODE:
                 break
             if isinstance(candidate, str):
                 lines.append(f"Not evaluated: {candidate}.")
@@ -163,11 +176,11 @@ class Accelerator(Domain):
                 reward += _FURTHER_RECORD if reward else _FIRST_RECORD
             lines.append(_described(tried.data) + " A new record." * is_record)
             causes.append(tried.seq)
-        is_spent = mappings.spent.get(episode.id, 0) == EVALUATIONS_AN_EPISODE
+        is_spent = mappings.spent.get(episode.id, 0) == EVALUATIONS_PER_EPISODE
         return Action("\n".join(lines) or "No mapping was proposed.", causes, is_spent, reward)
 
     async def score(self, episode: Episode) -> Score:
-        """The share of the naive mapping's EDP that the layer's record saves."""
+        """The share of the naive mapping's EDP that the layer's best mapping saves."""
         mappings = episode.run.view(Mappings)
         naive, best = mappings.naive[episode.task.id], mappings.best[episode.task.id]
         saved = 1 - best.data.edp / naive.data.edp
@@ -175,11 +188,11 @@ class Accelerator(Domain):
 
     def results(self, run: Run) -> dict[str, Any]:
         mappings = run.view(Mappings)
-        motifs = (float(best.data.is_output_stationary) for best in mappings.best.values())
+        stationary = (float(best.data.is_output_stationary) for best in mappings.best.values())
         return {
             "edp": _geometric_mean(mappings.best),
             "naive_edp": _geometric_mean(mappings.naive),
-            "output_stationary": portable.mean_or_none(motifs),
+            "output_stationary": portable.mean_or_none(stationary),
         }
 
 
@@ -202,7 +215,7 @@ async def _evaluate(
 
 def _candidates(reply: str, sizes: dict[str, int]) -> Iterator[Mapping | str]:
     """Each mapping in a reply, or what is wrong with it."""
-    for text in re.findall(r"\{[^{}]*\}", reply)[:EVALUATIONS_AN_EPISODE]:
+    for text in re.findall(r"\{[^{}]*\}", reply)[:EVALUATIONS_PER_EPISODE]:
         try:
             mapping = Mapping.model_validate_json(text)
         except ValidationError:
@@ -222,7 +235,7 @@ def _layer(name: str, sizes: dict[str, int], stride: int, position: int) -> Task
         f"k and C by c, each at most {ARRAY_SIDE}, and lists its loops as [dimension, factor], "
         "innermost first. A dimension's factors, with its unrolling, must multiply to its size."
     )
-    # As its level, the layer's position keeps its episodes together.
+    # Training sorts tasks by level, so this keeps each layer's episodes together.
     return Task(name, prompt, level=position, meta={"sizes": sizes, "stride": stride})
 
 

@@ -51,7 +51,7 @@ class ProgramWritten(Event, tag="program.written"):
 
 
 class ProgramEvaluated(Event, tag="program.evaluated"):
-    """A program with an `error` has no cost, and gives way to the last one that ran."""
+    """A program with an `error` has no cost, and the last one that ran is restored."""
 
     episode: str
     cost: float | None
@@ -135,9 +135,20 @@ class CloudCast(Domain):
     )
     solo = Role("generalist", _REWRITE, answers=True)
     terms = {
-        **{"max_steps": 22, "closing_steps": 2, "endowment": 0.7, "base_bid": 0.05, "eps": 0.005},
-        **{"rent": 0.02, "rent_every": 1, "births": 1, "min_agents": 6, "trials": 1},
-        **{"p_good": 0.4, "p_bad": 0.4, "p_periodic": 0.6, "reward_scale": 2.0},
+        "max_steps": 22,
+        "closing_steps": 2,
+        "endowment": 0.7,
+        "base_bid": 0.05,
+        "eps": 0.005,
+        "rent": 0.02,
+        "rent_every": 1,
+        "births": 1,
+        "min_agents": 6,
+        "trials": 1,
+        "p_good": 0.4,
+        "p_bad": 0.4,
+        "p_periodic": 0.6,
+        "reward_scale": 2.0,
         "answer_scale": 0.0,
     }
     reference_terms = {"centred": False, "answer_scale": 0, "path_scale": 2.0, "path_unique": True}
@@ -157,7 +168,7 @@ class CloudCast(Domain):
     def generate(self, stream: Stream) -> list[Task]:
         if getattr(self.settings, "broadcasts", ()):
             raise ValueError("broadcasts need their prices. Give those with --set tasks=PATH")
-        return [_task(*network.invented(stream))]
+        return [_task(*network.generate(stream))]
 
     def episodes(self, training_tasks: int) -> int:
         return 30
@@ -219,11 +230,13 @@ def _task(prices: network.Prices, broadcasts: Sequence[network.Broadcast]) -> Ta
 
 
 async def _run(episode: Episode, broadcasts: list[network.Broadcast]) -> Result[Outcome]:
-    """A resume keeps the outcome, since a program near the time limit might not end alike twice."""
+    """A resume keeps the outcome, since a program near the time limit may time out only once."""
     program, seq = episode.run.view(Routing).latest
     return await episode.run.effect(
         run_program,
-        *(program, episode.task.meta["prices"], broadcasts),
+        program,
+        episode.task.meta["prices"],
+        broadcasts,
         causes=[seq],
         share=True,
         rerun=False,

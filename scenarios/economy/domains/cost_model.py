@@ -12,9 +12,9 @@ NAIVE_ORDER = ("OX", "OY", "FX", "FY", "C", "K", "B")
 _MAX_LOOPS = 32
 _DRAM_BITS = 10**10
 
-Sizes = dict[str, int]  # of each dimension
+Sizes = dict[str, int]  # the size of each dimension
 
-_one_at_a_time = threading.Lock()  # the library keeps state in its classes
+_lock = threading.Lock()  # the library keeps state in its classes
 
 
 class Mapping(BaseModel):
@@ -55,7 +55,7 @@ def naive_mapping(sizes: Sizes) -> Mapping:
 
 def energy_and_cycles(sizes: Sizes, stride: int, mapping: dict[str, Any]) -> tuple[float, float]:
     """Picojoules and cycles. Only the stages that parse and cost are run, and none writes files."""
-    with _one_at_a_time:
+    with _lock:
         from zigzag.mapping.temporal_mapping import TemporalMappingType
         from zigzag.stages.evaluation.cost_model_evaluation import CostModelStage
         from zigzag.stages.main import MainStage
@@ -68,8 +68,12 @@ def energy_and_cycles(sizes: Sizes, stride: int, mapping: dict[str, Any]) -> tup
         from zigzag.stages.workload_iterator import WorkloadStage
 
         stages = [
-            *(AcceleratorParserStage, WorkloadStage, MinimalEDPStage),
-            *(SpatialMappingGeneratorStage, TemporalMappingGeneratorStage, CostModelStage),
+            AcceleratorParserStage,
+            WorkloadStage,
+            MinimalEDPStage,
+            SpatialMappingGeneratorStage,
+            TemporalMappingGeneratorStage,
+            CostModelStage,
         ]
         [(cost, _)] = MainStage(
             stages,

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from simledger import Stream
-from simledger.scenarios.economy.calculator import calculate, spelt
+from simledger.scenarios.economy.calculator import calculate, format_number
 from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Agent, Team
@@ -77,13 +77,17 @@ class Finance(Domain):
         return replace(super().adapt(task, row), tolerance=_TOLERANCE)
 
     def generate(self, stream: Stream) -> list[Task]:
-        return [task for n in range(1, 41) for task in _invented_report(f"report {n}", stream)]
+        return [task for n in range(1, 41) for task in _generate_report(f"report {n}", stream)]
 
     async def act(self, agent: Agent, episode: Episode) -> Action:
         said = await episode.ask(agent)
         commands = [(name.lower(), request) for name, request in _COMMAND.findall(said.value)]
         tool = _TOOL_OF.get(agent.role)
-        if agent.role == self.solo.name and commands and not _has_last_word(said.value, episode):
+        if (
+            agent.role == self.solo.name
+            and commands
+            and not _answers_at_last_step(said.value, episode)
+        ):
             tool = commands[0][0]
         if tool is None:
             return Action(said.value, [said.seq], final=True)
@@ -115,7 +119,7 @@ class Finance(Domain):
             ]
         except (KeyError, TypeError) as error:
             raise ValueError(f"{report.place} is not in TAT-QA's form ({error!r})") from None
-        found, group = [], fingerprint(json.dumps(meta))  # a report is known by what it says
+        found, group = [], fingerprint(json.dumps(meta))  # keeps a report's questions together
         for row in rows:
             prompt = _in_scale(row.filled("question"), row.text("scale"))
             task = Task(row.text("uid") or row.place, prompt, row.filled("answer"))
@@ -139,15 +143,15 @@ def search(paragraphs: list[str], query: str) -> list[str]:
         return [text for (text,) in found]
 
 
-def _has_last_word(reply: str, episode: Episode) -> bool:
-    """At the last step no turn is left to use a tool's result, so an answer beside it stands."""
+def _answers_at_last_step(reply: str, episode: Episode) -> bool:
+    """At the last step, an answer counts even if the reply also asks for a tool."""
     is_last = len(episode.turns) + 1 == episode.run.view(Team).terms.max_steps
     return is_last and final_answer(reply) is not None
 
 
 def _calculated(expression: str) -> str:
     try:
-        return f"Result: {spelt(calculate(expression.partition('=')[0]))}"
+        return f"Result: {format_number(calculate(expression.partition('=')[0]))}"
     except ValueError as error:
         return f"No result: {error}."
 
@@ -172,13 +176,13 @@ def _rubric(row: Row) -> list[Item]:
         items = []
     if not any(item.points for item in items):
         raise ValueError(
-            f"{row.place}: the rubric is no JSON list like "
+            f"{row.place}: the rubric is not a JSON list like "
             '[{"operator": "correctness", "criteria": "..."}]'
         )
     return items
 
 
-def _invented_report(name: str, stream: Stream) -> list[Task]:
+def _generate_report(name: str, stream: Stream) -> list[Task]:
     """Three lines of accounts over two years: two in the table, and one only in the text."""
     year = stream.randint(2001, 2024)
     figures = {
@@ -204,7 +208,7 @@ def _invented_report(name: str, stream: Stream) -> list[Task]:
         asked = stream.choice(list(formulas))
         question = f"In {name}, what is the {asked} {line} from {year - 1} to {year}?"
         prompt = _in_scale(question, "percent" if "percentage" in asked else "million")
-        answer = spelt(calculate(formulas[asked]))
+        answer = format_number(calculate(formulas[asked]))
         task = Task(f"{name}, {line}", prompt, answer, group=name, scorer="numeric")
         tasks.append(replace(task, meta=meta, tolerance=_TOLERANCE))
     return tasks

@@ -33,7 +33,7 @@ def lowered(program: str) -> str:
     """The same program without `del`, `yield`, or a built-in type's method used as a value."""
     try:
         tree = ast.parse(program)
-        # An attribute that the program assigns, such as `self.count`, is data and no method.
+        # An attribute that the program assigns, such as `self.count`, is data, not a method.
         attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
         assigned = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
         tree = _Lowering(_METHODS - assigned).visit(tree)

@@ -18,7 +18,7 @@ OPERATIONS: dict[str, tuple[str, Callable[[int, int], int]]] = {
     "square": ("Square it.", lambda x, _: x * x),
     "reduce": ("Reduce it modulo {}.", lambda x, n: x % n),
 }
-_LEVELS, _TASKS_A_LEVEL = 5, 40
+_LEVELS, _TASKS_PER_LEVEL = 5, 40
 _FIRST_STRATEGY = "Go one step at a time. Take care when you add or subtract."
 
 
@@ -47,8 +47,8 @@ class Maths(Domain):
 
     def generate(self, stream: Stream) -> list[Task]:
         tasks = []
-        for n in range(_LEVELS * _TASKS_A_LEVEL):
-            level, value = n // _TASKS_A_LEVEL + 1, stream.randint(2, 99)
+        for n in range(_LEVELS * _TASKS_PER_LEVEL):
+            level, value = n // _TASKS_PER_LEVEL + 1, stream.randint(2, 99)
             sentences = [f"Start with {value}."]
             for words, operation in stream.sample(list(OPERATIONS.values()), level):
                 operand = stream.randint(2, 19)

@@ -19,7 +19,7 @@ _PRICE_COLUMNS = {
 }
 _NANO = 10**9
 
-Prices = dict[str, dict[str, float]]  # dollars a gigabyte, from one region to another
+Prices = dict[str, dict[str, float]]  # dollars per gigabyte, from one region to another
 
 
 class Broadcast(msgspec.Struct):
@@ -62,8 +62,8 @@ def read_broadcast(text: str, number: int, prices: Prices) -> Broadcast:
     return broadcast
 
 
-def invented(stream: Stream) -> tuple[Prices, list[Broadcast]]:
-    """Three clouds of five regions. Leaving a cloud is dear, and each region has its own rates."""
+def generate(stream: Stream) -> tuple[Prices, list[Broadcast]]:
+    """Three clouds of five regions. Each region has its own rates, higher for leaving its cloud."""
     regions = [f"{cloud}:{n}" for cloud in ("ash", "elm", "oak") for n in range(1, 6)]
     cents = {region: (stream.randint(1, 8), stream.randint(8, 16)) for region in regions}
     prices: Prices = {region: {} for region in regions}
@@ -117,8 +117,8 @@ def least_cost(broadcast: Broadcast, prices: Prices) -> Fraction:
     return _dollars(int(whole[regions.index(broadcast.source_node)]), broadcast)
 
 
-def _dollars(nanodollars_a_gigabyte: int, broadcast: Broadcast) -> Fraction:
-    return Fraction(nanodollars_a_gigabyte, _NANO) * Fraction(str(broadcast.data_vol))
+def _dollars(nanodollars_per_gigabyte: int, broadcast: Broadcast) -> Fraction:
+    return Fraction(nanodollars_per_gigabyte, _NANO) * Fraction(str(broadcast.data_vol))
 
 
 def _check_path(path: Any, source: str, destination: str, prices: Prices) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from simledger import Run, Stream, portable
-from simledger.scenarios.economy.calculator import calculate, spelt
+from simledger.scenarios.economy.calculator import calculate, format_number
 from simledger.scenarios.economy.domain import Domain, Role
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Episodes
@@ -76,7 +76,7 @@ class Research(Domain):
         return super().adapt(task, row)
 
     def generate(self, stream: Stream) -> list[Task]:
-        return [_invented_problem(f"problem {n}", stream) for n in range(1, 33)]
+        return [_generate_problem(f"problem {n}", stream) for n in range(1, 33)]
 
     def wakes(self, role: str, episode: Episode) -> bool | None:
         last = episode.last_role
@@ -98,12 +98,14 @@ class Research(Domain):
         }
 
 
-def _invented_problem(name: str, stream: Stream) -> Task:
+def _generate_problem(name: str, stream: Stream) -> Task:
     subject, given, derived = stream.choice(_PROBLEMS)
     values = {quantity: str(stream.randint(2, 40)) for quantity in given}
     lines = [f"{quantity} = {value}" for quantity, value in (values | derived).items()]
     for quantity, formula in derived.items():
-        values[quantity] = spelt(calculate(" ".join(values.get(w, w) for w in formula.split())))
+        values[quantity] = format_number(
+            calculate(" ".join(values.get(w, w) for w in formula.split()))
+        )
     prompt = "\n".join([f"{subject}. In consistent units:", *lines, f"Find {', '.join(derived)}."])
     rubric = "\n".join(f"Points: 2.5, Item: The {each} is {values[each]}" for each in derived)
     return Task(name, prompt, rubric, scorer="judge")

@@ -22,7 +22,7 @@ class Outcome(msgspec.Struct):
 
 
 def run_program(program: str, prices: Prices, broadcasts: list[Broadcast]) -> Outcome:
-    """The program gets copies, and returns only paths. They are priced out here."""
+    """The program gets copies and returns only paths, which are priced outside the sandbox."""
     from pydantic_monty import Monty, MontyCrashedError, MontyError
 
     program, costs = lowered(program), []

@@ -1,14 +1,14 @@
-"""Rule-based stand-ins for the model. They read only their prompts, and know no references."""
+"""Rule-based stand-ins for the model. They read only their prompts."""
 
 import json
 import re
 
 from simledger import Request
 from simledger.scenarios.economy.players import accelerator, cloudcast, finance, maths, research
-from simledger.scenarios.economy.players.parsing import Scene, scene_of, words_in
+from simledger.scenarios.economy.players.parsing import ParsedPrompt, parse_prompt, words_in
 from simledger.tasks import RESTATE
 
-# The first that knows the scene plays.
+# The first whose `plays` accepts the prompt answers it. The maths player accepts any.
 _PLAYERS = (cloudcast, accelerator, finance, research, maths)
 _OVERLAP = 0.6
 
@@ -17,23 +17,23 @@ def rules(request: Request) -> str:
     if request.role == "judge":
         return json.dumps({"met": _overlaps(request.prompt)})
     if request.prompt.endswith(RESTATE):
-        return str(request.messages[1]["content"])  # it has no plainer way to say it
-    scene = scene_of(request)
+        return str(request.messages[1]["content"])  # repeats its first reply
+    prompt = parse_prompt(request)
     if request.role == "editor":
-        return json.dumps({"strategy": _rewrite(scene), "wake_up": scene.wake_up})
-    player = next(each for each in _PLAYERS if each.plays(scene))
+        return json.dumps({"strategy": _rewrite(prompt), "wake_up": prompt.wake_up})
+    player = next(each for each in _PLAYERS if each.plays(prompt))
     if request.role == "waker":
-        return "yes" if player.wakes(scene) else "no"
-    text: str = player.act(scene)
+        return "yes" if player.wakes(prompt) else "no"
+    text: str = player.act(prompt)
     return text
 
 
-def _rewrite(scene: Scene) -> str:
+def _rewrite(prompt: ParsedPrompt) -> str:
     """Change the operations that a strategy names, or else move its first number by one."""
-    if maths.known(scene.strategy):
-        return maths.rewrite(scene)
-    step = scene.stream.choice((-1, 1))
-    return re.sub(r"\d+", lambda n: str(max(1, int(n[0]) + step)), scene.strategy, count=1)
+    if maths.known(prompt.strategy):
+        return maths.rewrite(prompt)
+    step = prompt.stream.choice((-1, 1))
+    return re.sub(r"\d+", lambda n: str(max(1, int(n[0]) + step)), prompt.strategy, count=1)
 
 
 def _overlaps(prompt: str) -> bool:

@@ -5,27 +5,27 @@ import re
 from typing import Any
 
 from simledger import Stream
-from simledger.scenarios.economy.players.parsing import Scene
+from simledger.scenarios.economy.players.parsing import ParsedPrompt
 
-_MAPPINGS_A_TURN = 5
-
-
-def plays(scene: Scene) -> bool:
-    return "mappings" in scene.role_prompt
+_MAPPINGS_PER_TURN = 5
 
 
-def wakes(scene: Scene) -> bool:
+def plays(prompt: ParsedPrompt) -> bool:
+    return "mappings" in prompt.role_prompt
+
+
+def wakes(prompt: ParsedPrompt) -> bool:
     return True
 
 
-def act(scene: Scene) -> str:
-    if scene.role in ("historian", "planner"):
+def act(prompt: ParsedPrompt) -> str:
+    if prompt.role in ("historian", "planner"):
         return "Keep searching near the best mapping."
-    best = re.findall(r"^Best so far: (\{.*\})", scene.transcript, re.MULTILINE)[-1]
-    mappings = [json.loads(best) for _ in range(_MAPPINGS_A_TURN)]
+    best = re.findall(r"^Best so far: (\{.*\})", prompt.transcript, re.MULTILINE)[-1]
+    mappings = [json.loads(best) for _ in range(_MAPPINGS_PER_TURN)]
     for mapping in mappings:
-        for _ in range(scene.stream.randint(1, scene.number) if mapping["loops"] else 0):
-            _change(mapping["loops"], scene.stream)
+        for _ in range(prompt.stream.randint(1, prompt.number) if mapping["loops"] else 0):
+            _change(mapping["loops"], prompt.stream)
     return "\n".join(map(json.dumps, mappings))
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from simledger.scenarios.economy.players.parsing import Scene
+from simledger.scenarios.economy.players.parsing import ParsedPrompt
 
 _ROUTE = """\
 def route(prices, broadcast):
@@ -21,17 +21,17 @@ _FOLLOWS = {
 }
 
 
-def plays(scene: Scene) -> bool:
-    return scene.task.startswith("Improve a Python function route(")
+def plays(prompt: ParsedPrompt) -> bool:
+    return prompt.task.startswith("Improve a Python function route(")
 
 
-def wakes(scene: Scene) -> bool:
-    return scene.roles[-1] in _FOLLOWS.get(scene.role, ())
+def wakes(prompt: ParsedPrompt) -> bool:
+    return prompt.roles[-1] in _FOLLOWS.get(prompt.role, ())
 
 
-def act(scene: Scene) -> str:
-    if scene.role in ("planner", "reader"):
+def act(prompt: ParsedPrompt) -> str:
+    if prompt.role in ("planner", "reader"):
         return "Try another order and another discount."
-    program = re.findall(r"```python\n(.*?)```", scene.transcript, re.DOTALL)[-1]
-    route = _ROUTE.format(first=scene.stream.randrange(5), discount=scene.stream.random())
+    program = re.findall(r"```python\n(.*?)```", prompt.transcript, re.DOTALL)[-1]
+    route = _ROUTE.format(first=prompt.stream.randrange(5), discount=prompt.stream.random())
     return f"```python\n{program.partition('def route')[0]}{route}\n```"

@@ -1,4 +1,4 @@
-"""What a rule-based player makes of its prompt."""
+"""Splits a request's prompt into the parts that the rule-based players read."""
 
 import re
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from simledger import Request, Stream
 
 
-class Scene(NamedTuple):
+class ParsedPrompt(NamedTuple):
     role: str
     role_prompt: str
     strategy: str
@@ -27,12 +27,12 @@ class Scene(NamedTuple):
         return int(found[0]) if found else 1
 
 
-def scene_of(request: Request) -> Scene:
+def parse_prompt(request: Request) -> ParsedPrompt:
     def found(pattern: str) -> str:
         match = re.search(pattern, request.prompt, re.MULTILINE | re.DOTALL)
         return match[1] if match else ""
 
-    return Scene(
+    return ParsedPrompt(
         found(r"^(?:You are the|Role:) (\w+)"),
         found(r"^(?:You are the|Role:) \w+\. (.*?)\nStrategy:"),
         found(r"^Strategy: (.*?)$"),
