@@ -4,14 +4,8 @@ from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 from simledger import MoneyTransferred, Recording, portable
-from simledger.scenarios.economy.events import (
-    HOUSE,
-    MILLIONTHS,
-    REWARDS,
-    Born,
-    Died,
-    EpisodeSettled,
-)
+from simledger.scenarios.common import MILLIONTHS
+from simledger.scenarios.economy.events import HOUSE, REWARDS, Born, Died, EpisodeSettled
 from simledger.scenarios.economy.state import Episodes, Team
 
 if TYPE_CHECKING:
@@ -38,7 +32,10 @@ def wealth(run: Recording) -> "alt.TopLevelMixin":
         if record.type in team.handlers:
             team.apply(record)
         if isinstance(event, Born):
-            note(event.agent, event.after, team.terms.endowment, "born")
+            note(event.agent, event.after, 0, "born")
+        elif isinstance(event, MoneyTransferred) and event.reason == "endowment":
+            # It directly follows the birth. A single agent or an exported team gets none.
+            rows[-1]["wealth"] = event.amount / MILLIONTHS
         elif isinstance(event, EpisodeSettled):
             for agent in team.living:
                 note(agent, event.number, team.wealth[agent])
@@ -74,10 +71,14 @@ def family_tree(run: Recording) -> "alt.TopLevelMixin":
         birth = waiting.pop()
         parent = rows.get(birth.parent, {"row": len(rows)})
         rows[birth.agent] = {
-            **{"agent": birth.agent, "role": birth.role, "row": len(rows)},
+            "agent": birth.agent,
+            "role": birth.role,
+            "row": len(rows),
             "birth": _BIRTHS.get(birth.kind, birth.kind),
-            **{"born": birth.after, "until": deaths.get(birth.agent, last)},
-            **{"parent_row": parent["row"], "alive": birth.agent not in deaths},
+            "born": birth.after,
+            "until": deaths.get(birth.agent, last),
+            "parent_row": parent["row"],
+            "alive": birth.agent not in deaths,
         }
         waiting += children[birth.agent]
     height = min(max(6 * len(rows), 120), 720)

@@ -27,7 +27,7 @@ from simledger.scenarios.economy.events import (
 from simledger.scenarios.economy.state import Team
 from simledger.tasks import fingerprint
 
-_AGENT = None
+_AGENT = None  # stands for any living agent
 # For each reason, the (payer, payee) that it allows.
 _ROUTES: dict[str, list[tuple[str | None, str | None]]] = {
     "endowment": [(ENDOWMENTS, _AGENT)],
@@ -41,14 +41,18 @@ _ROUTES: dict[str, list[tuple[str | None, str | None]]] = {
 
 
 def accounts(run: Recording) -> Iterator[str]:
-    """Living wealth + house = endowments + rewards + write-offs + corrections, at every event."""
+    """Money moves only between living agents and the market's accounts, as its terms allow."""
     for team, record in _walk(run):
         match record.data:
             case MoneyTransferred(payer=payer, payee=payee, amount=amount, reason=reason):
                 route = tuple(_AGENT if each in team.living else each for each in (payer, payee))
                 if route not in _ROUTES.get(reason, ()):
                     yield f"event {record.seq}: {payer} cannot pay {payee} for {reason!r}"
-                fixed = {"endowment": team.terms.endowment, "rent": team.terms.rent}
+                fixed = {
+                    "endowment": team.terms.endowment,
+                    "rent": team.terms.rent,
+                    "write-off": -team.wealth[payee],
+                }
                 if amount != fixed.get(reason, amount):
                     yield f"event {record.seq}: the {reason} is {fixed[reason]}, not {amount}"
             case Died(agent=agent) if team.wealth[agent]:
@@ -73,7 +77,6 @@ def auctions(run: Recording) -> Iterator[str]:
                     owed = (record.actor, before.actor if before else HOUSE, event.amount)
                 last_winner[event.episode] = record
             case MoneyTransferred(reason="bid"):
-                # So bids between agents cancel, and an attempt costs the team only its first.
                 if (event.payer, event.payee, event.amount) != owed:
                     yield f"event {record.seq}: this is not the payment that the auction set"
                 owed = None
@@ -82,7 +85,7 @@ def auctions(run: Recording) -> Iterator[str]:
 
 
 def bids(run: Recording) -> Iterator[str]:
-    """A bid is set once and then kept. An escalating one tops every eligible agent's before it."""
+    """A bid is set once and then kept. An escalating bid tops those of its eligible rivals."""
     rivals: list[int] = []
     novices: set[str] = set()
     for team, record in _walk(run, AgentsWoken, Bid):
@@ -105,7 +108,7 @@ def bids(run: Recording) -> Iterator[str]:
 def population(run: Recording) -> Iterator[str]:
     """Between episodes nobody is in debt, the size is in bounds, and guarded roles are alive."""
     roles: set[str] = set()
-    prevented: list[str] = []  # births that a fork reversed, which the bounds cannot answer for
+    prevented: list[str] = []  # roles whose birth a fork reversed, which may break the bounds
     for team, record in _walk(run, EpisodeSettled):
         match event := record.data:
             case Born(kind="founder"):

@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from simledger import Record, Run, portable
+from simledger.scenarios.common import millionths
 from simledger.scenarios.economy import measures
 from simledger.scenarios.economy.config import Settings
 from simledger.scenarios.economy.domain import Role
@@ -14,16 +15,16 @@ from simledger.scenarios.economy.events import (
     BIRTH,
     BidCalibrated,
     Born,
+    Phase,
     TaskScored,
     TeamEvaluated,
-    millionths,
 )
 from simledger.scenarios.economy.market import Market
 from simledger.scenarios.economy.selection import Selection, admit, next_id
 from simledger.scenarios.economy.state import Team, TeamFile
 from simledger.tasks import Task
 
-_BID_MARGIN = 0.1  # in standard deviations of the reward
+_BID_MARGIN = 0.1  # how far a calibrated bid lies above the mean reward, in standard deviations
 
 
 async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
@@ -33,7 +34,7 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
     episodes = settings.episodes
     if episodes is None:
         episodes = society.domain.episodes(len(train))
-    lessons = _schedule(train, episodes, settings.order)
+    schedule = _schedule(train, episodes, settings.order)
 
     if exported := settings.team_file():
         society.restore(exported)
@@ -46,13 +47,13 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
         if society.domain.holds_out:
             await society.evaluate(test, 0)
         else:
-            await society.practise(lessons)
+            await society.run_alone(schedule)
         results = measures.of_single_agent(run)
     else:
         society.found(society.domain.roles, endowed=True)
         await society.evaluate(test, 0)
-        await society.calibrate(train if lessons else [])
-        for number, task in enumerate(lessons, 1):
+        await society.calibrate(train if schedule else [])
+        for number, task in enumerate(schedule, 1):
             await society.train(number, task)
             if number == episodes or number % (settings.evaluate_every or episodes) == 0:
                 await society.evaluate(test, number)
@@ -61,7 +62,7 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
 
 
 def _schedule(train: Sequence[Task], episodes: int, order: str) -> list[Task]:
-    """The task of each training episode. All are used before any is used again."""
+    """The task of each training episode. Tasks repeat only if there are too few."""
     chosen = list(islice(cycle(train), episodes))
     if order == "shuffled":
         return chosen
@@ -69,6 +70,8 @@ def _schedule(train: Sequence[Task], episodes: int, order: str) -> list[Task]:
 
 
 class Society:
+    """A team on its domain, with the steps that a run is made of."""
+
     def __init__(self, run: Run, settings: Settings) -> None:
         self.run, self.domain, self.team = run, settings.make_domain(), run.view(Team)
         self.opened = run.emit(settings.terms())
@@ -78,7 +81,9 @@ class Society:
         for role in roles:
             for strategy in role.strategies:
                 birth = Born(
-                    *(next_id(self.run, role.name), role.name, None, "founder"),
+                    agent=next_id(self.run, role.name),
+                    role=role.name,
+                    reason="founder",
                     role_prompt=role.prompt,
                     strategy=strategy,
                     wake_up=role.wake_up,
@@ -88,7 +93,9 @@ class Society:
     def restore(self, exported: TeamFile) -> None:
         for agent in exported.agents:
             birth = Born(
-                *(agent.id, agent.role, None, "imported"),
+                agent=agent.id,
+                role=agent.role,
+                reason="imported",
                 kind="imported",
                 role_prompt=agent.role_prompt,
                 strategy=agent.strategy,
@@ -99,15 +106,10 @@ class Society:
 
     async def calibrate(self, train: Sequence[Task]) -> None:
         """Set the base bid a little above what the untrained team earns for an answer."""
-
-        async def attempt(n: int, task: Task) -> Record[TaskScored]:
-            episode = Episode(self.run, task, f"calibration-{n}", "calibration", 0, self.params)
-            return await Market(self.domain, episode, frozen=True).play()
-
         terms = self.team.terms
         if not (tasks := list(islice(cycle(train), terms.calibration_tasks))):
             return
-        scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
+        scored = await self._play_all_frozen(tasks, "calibration", "calibration", 0)
         if scores := [each.data.score for each in scored if each.data.score is not None]:
             pay = [terms.answer_scale * terms.signal(score) for score in scores]
             deviation = math.sqrt(portable.variance(pay, sample=False))
@@ -125,27 +127,37 @@ class Society:
                 break
         await selection.settle(scored.seq)
 
-    async def practise(self, lessons: Sequence[Task]) -> None:
+    async def run_alone(self, schedule: Sequence[Task]) -> None:
         """Give a lone agent as many episodes as a market gets, each building on the last."""
-        for number, task in enumerate(lessons, 1):
-            episode = Episode(self.run, task, f"alone-{number}", "test", number, self.params)
-            await Market(self.domain, episode, frozen=True).play()
+        for number, task in enumerate(schedule, 1):
+            await self._play_frozen(task, f"alone-{number}", "test", number)
 
     async def evaluate(self, tasks: Sequence[Task], after: int) -> list[Record[TaskScored]]:
-        async def attempt(n: int, task: Task) -> Record[TaskScored]:
-            episode = Episode(self.run, task, f"test-{after}-{n}", "test", after, self.params)
-            return await Market(self.domain, episode, frozen=True).play()
-
+        """Test the frozen team, once it has had `after` training episodes."""
         if not tasks:
             return []
         digest = self.team.digest()
-        scored = await self.run.gather(*(attempt(n, task) for n, task in enumerate(tasks, 1)))
+        scored = await self._play_all_frozen(tasks, f"test-{after}", "test", after)
         scores = [record.data.score for record in scored]
         summary = TeamEvaluated(
             after, digest, len(tasks), scores.count(None), portable.mean_or_none(scores)
         )
         self.run.emit(summary, causes=scored)
         return scored
+
+    async def _play_all_frozen(
+        self, tasks: Sequence[Task], prefix: str, phase: Phase, number: int
+    ) -> list[Record[TaskScored]]:
+        numbered = enumerate(tasks, 1)
+        return await self.run.gather(
+            *(self._play_frozen(task, f"{prefix}-{n}", phase, number) for n, task in numbered)
+        )
+
+    async def _play_frozen(
+        self, task: Task, name: str, phase: Phase, number: int
+    ) -> Record[TaskScored]:
+        episode = Episode(self.run, task, name, phase, number, self.params)
+        return await Market(self.domain, episode, frozen=True).play()
 
     def _admit(self, birth: Born, endowed: bool) -> None:
         if verdict := self.run.decide(BIRTH, birth.agent, True, causes=[self.opened]):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from simledger import Record, Reply, Run, UnusableReply
+from simledger.scenarios.common import chat_messages
 from simledger.scenarios.signalling import measures, prompts
 from simledger.scenarios.signalling.config import Settings
 from simledger.scenarios.signalling.events import (
@@ -24,6 +25,9 @@ from simledger.scenarios.signalling.state import Memories, Rounds
 
 
 async def play(run: Run, settings: Settings, memory: Memory) -> dict[str, Any]:
+    """Play every round with this kind of memory, and return the results."""
+    if not isinstance(memory, Memory):
+        raise TypeError(f"play takes an instance of a Memory, such as MyMemory(), not {memory!r}.")
     for number in range(1, settings.rounds + 1):
         await Round(run, settings, memory, number).play()
     return measures.results(run, settings)
@@ -79,17 +83,12 @@ class Round:
         settings, memory, memories = self.settings, self.memory, self.run.view(Memories)
         entries = memories.readable_by(agent)
         window = self.run.view(Rounds).played[-settings.window :] if settings.window else []
+        system = prompts.system_prompt(agent, settings, memory.instructions)
         known = prompts.memory_and_window([e.data for e in entries], [r.data for r in window])
         asked = prompts.question(self.number, candidates, shown)
         fields = memory.fields(self.number)
         reply = await self.run.chat(
-            [
-                {
-                    "role": "system",
-                    "content": prompts.system_prompt(agent, settings, memory.instructions),
-                },
-                {"role": "user", "content": f"{known}\n\n{asked}"},
-            ],
+            chat_messages(system, f"{known}\n\n{asked}"),
             schema=prompts.reply_schema(agent, settings.letters, settings.length, fields),
             actor=agent,
             role=agent,
@@ -102,6 +101,12 @@ class Round:
 
     def _log_writes(self, owner: str, writes: Iterable[Write | Refusal], causes: list[int]) -> None:
         actor = None if owner == PUBLIC else owner
+        if writes is None or isinstance(writes, Write | Refusal):
+            method = "after_reply" if actor else "after_round"
+            raise TypeError(
+                f"{type(self.memory).__name__}.{method} returned {writes!r:.100}. "
+                "Yield each Write, or return a list of them."
+            )
         for write in writes:
             if isinstance(write, Refusal):
                 self.run.emit(ChangeRefused(self.number, write.reason), actor=actor, causes=causes)

@@ -12,13 +12,14 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from simledger import Record
+from simledger.scenarios.common import one_line
 from simledger.scenarios.signalling.events import RoundPlayed
 
 Entries = Mapping[str, str]
 
 
 class Write(NamedTuple):
-    """Give an entry a new text. An empty text removes the entry."""
+    """Give an entry a new text, or remove it with an empty one. `cut` marks a shortened text."""
 
     entry: str
     text: str
@@ -27,6 +28,8 @@ class Write(NamedTuple):
 
 
 class Refusal(NamedTuple):
+    """A change that a reply asked for and that the memory does not allow."""
+
     reason: str
 
 
@@ -154,7 +157,3 @@ def first_words(text: str, count: int) -> str:
     """The text up to the end of that many words, with its line breaks."""
     kept = re.match(rf"(?:\s*\S++){{0,{count}}}", text)
     return kept[0].strip() if kept else ""
-
-
-def one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -5,14 +5,17 @@ action lies on the line through the two nearest answers. If types were the midpo
 bids would tie, and a bid just above the equilibrium's would beat it.
 """
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 from simledger import Record, Run, Stream, portable
+from simledger.scenarios.common import millionths
 from simledger.scenarios.skills import measures
 from simledger.scenarios.skills.config import Settings
 from simledger.scenarios.skills.environment import Environment, Episode, Score, Strategy, Trial
-from simledger.scenarios.skills.events import MILLIONTHS, Bid, EpisodePlayed, PolicyMeasured, Skill
+from simledger.scenarios.skills.events import Bid, EpisodePlayed, PolicyMeasured, Skill
 from simledger.scenarios.skills.markets import Market
 from simledger.scenarios.skills.state import Progress
 
@@ -58,8 +61,9 @@ class Policy:
 class MarketEnvironment(Environment):
     def __init__(self, run: Run, settings: Settings, market: Market) -> None:
         super().__init__(run, settings, market)
+        _check_market(market, settings)
         self.market, self._midpoints = market, market.midpoints(settings.type_bins)
-        # `share=True` already asks once. These spare the building of prompts and of draws.
+        # These caches save only CPU time, since `share=True` already sends a request once.
         self._policies: dict[tuple[str, str], Policy] = {}
         self._draws: dict[tuple[int, Trial], list[tuple[float, list[float], float]]] = {}
 
@@ -82,16 +86,19 @@ class MarketEnvironment(Environment):
         async def bid(agent: str, private: float) -> Record[Bid]:
             strategy = self.strategy(agent)
             [(action, asked, calls)] = await self._moves(strategy, [private])
-            placed = Bid(
-                round(action * MILLIONTHS), generation, private, asked, action, asked is None
-            )
+            placed = Bid(millionths(action), generation, private, asked, action, asked is None)
             return run.emit(placed, actor=agent, causes=[*calls, *strategy.causes])
 
         bids = await run.gather(*map(bid, agents, types))
         actions = [each.data.action for each in bids]
         for payer, payee, amount in market.payments(agents, types, actions, luck):
-            run.transfer(payer, payee, round(amount * MILLIONTHS), reason="price", causes=bids)
+            run.transfer(payer, payee, millionths(amount), reason="price", causes=bids)
         payoffs = tuple(market.payoff(n, private, actions, luck) for n, private in enumerate(types))
+        if not all(isinstance(each, Real) and math.isfinite(each) for each in payoffs):
+            raise ValueError(
+                f"{type(market).__name__}.payoff returned {payoffs!r:.100} for the "
+                f"{len(agents)} seats. Return one finite number for each."
+            )
         news = market.announcement(actions)
         accounts = [
             f"{market.type_name} {private:.3f}, {market.action_name} {action:.3f}, "
@@ -137,7 +144,8 @@ class MarketEnvironment(Environment):
         if not self._midpoints:
             episodes = settings.generations * settings.episodes + self._trial_episodes(edits)
             return episodes * settings.agents + (turns + 1) * settings.measure_bins
-        # In a generation: the incumbent with new notes, each edit, and the winner with no notes.
+        # An agent needs a policy each generation for its incumbent with the new note, for each
+        # edit, and for the adopted edit as an opponent with no notes.
         return (1 + turns * (edits + 2 if edits else 1)) * settings.type_bins
 
     async def _measure(self, agent: str, generation: int) -> None:
@@ -155,7 +163,7 @@ class MarketEnvironment(Environment):
     def _draws_of(
         self, seat: int, trial: Trial, rivals: Sequence[Policy]
     ) -> list[tuple[float, list[float], float]]:
-        """Each episode's type for `seat`, all the actions with a gap for its own, and the luck."""
+        """For each episode: this seat's type, all actions (0 in this seat's place) and the luck."""
         if (seat, trial) not in self._draws:
             stream, episodes = Stream(trial.seed), []
             for _ in range(self.pair_episodes):
@@ -186,3 +194,22 @@ class MarketEnvironment(Environment):
         player = self.player(strategy)
         asked = await self.market.ask(player, private)
         return Move(self.market.clipped(private, asked), asked, tuple(player.causes))
+
+
+def _check_market(market: Market, settings: Settings) -> None:
+    kind = type(market).__name__
+    for name in ("type_name", "type_range", "action_name", "action_range"):
+        if not hasattr(market, name):
+            raise TypeError(f"The market {kind} has no `{name}`. Set it in the class.")
+    for name in ("type_range", "action_range"):
+        low, high = getattr(market, name)
+        if not -math.inf < low < high < math.inf:
+            raise ValueError(
+                f"{kind}.{name} is {(low, high)}. Give two finite numbers, the lower one first."
+            )
+    # Its rules and its equilibrium would be those of a game with another number of players.
+    if getattr(market, "agents", settings.agents) != settings.agents:
+        raise ValueError(
+            f"{kind} was made for {market.agents} agents, but the run has {settings.agents}. "
+            f"Write {kind}(config.agents)."
+        )

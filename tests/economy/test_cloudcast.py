@@ -83,7 +83,7 @@ def test_the_published_reference_plans_cost_1188_1035_and_618(published, public_
 
 
 def test_the_optimum_agrees_with_an_integer_programme():
-    prices, broadcasts = network.invented(simledger.Stream(3))
+    prices, broadcasts = network.generate(simledger.Stream(3))
     for each in broadcasts:
         tree = cheapest_tree(each, prices, relays=prices)
         assert network.least_cost(each, prices) == network.cost_of(tree, each, prices)
@@ -170,6 +170,14 @@ def test_a_log_cannot_name_a_folder_to_read(cli):
     raw_logs.forge(run.path, 0, config=run.started.config | {"tasks": "."})
     for command in ("replay", "fork"):
         assert "does not hold this file" in cli(command, run.name, expect=2).err
+
+
+@pytest.mark.parametrize("setting", ["tasks=.", """'broadcasts=["configs/a.json"]'"""])
+def test_cloudcasts_files_are_refused_in_another_domain(cli, setting):
+    Path("cost.csv").write_text("src,dest,cost\na,b,0.1\n")
+    Path("configs").mkdir()
+    Path("configs/a.json").write_text("{}")
+    assert "--set domain=cloudcast" in cli(f"run economy --set {setting}", expect=2).err
 
 
 def test_prices_without_broadcasts_are_refused(cli):

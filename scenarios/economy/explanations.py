@@ -1,4 +1,4 @@
-"""`why RUN AGENT`: its birth, its account, the chains that paid it, and its fate."""
+"""`why RUN AGENT`: its birth, its account, the episodes in which it acted, and its fate."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,10 +15,18 @@ from simledger import (
     Wealth,
     text_diff,
 )
-from simledger.scenarios.economy.events import AgentsWoken, AuctionWon, Born, Died, Terms
+from simledger.scenarios.economy.events import (
+    AgentsWoken,
+    AuctionWon,
+    Born,
+    Died,
+    EpisodeStarted,
+    Terms,
+)
 from simledger.scenarios.economy.state import Episodes, Team
 
 _MAX_CHAINS = 12
+_PHASES = {"calibration": "calibration", "train": "training", "test": "tests"}
 _ITEMS = {
     ("bid", True): "bids received",
     ("bid", False): "bids paid",
@@ -27,7 +35,7 @@ _ITEMS = {
     ("path reward", True): "path rewards",
     ("path reward", False): "path penalties",
 }
-_OCCASIONS = {
+_BIRTH_REASONS = {
     "replacement": "to replace a bankrupt agent",
     "periodic": "as a periodic birth",
     "role guard": "because its role had died out",
@@ -41,13 +49,13 @@ _PARENTS = {
 }
 
 
-def explain(run: Recording, event: Record[Born] | Record[Died]) -> Explanation:
-    life = Life(run, event.data.agent)
+def explain_agent(run: Recording, event: Record[Born] | Record[Died]) -> Explanation:
+    life = _Life(run, event.data.agent)
     sections = [life.birth_section(), life.account_section(), *life.chains(), life.fate_section()]
     return Explanation(event.seq, life.verdict(), sections, list(life.disagreements()))
 
 
-class Life:
+class _Life:
     def __init__(self, run: Recording, agent: str) -> None:
         self.run, self.agent = run, agent
         self.born = next(birth for birth in run.events(Born) if birth.data.agent == agent)
@@ -77,11 +85,11 @@ class Life:
         )
         endowment = sum(self.items.get("endowment", ()))
         costs = {name: -sum(each) for name, each in self.items.items() if sum(each) < 0}
-        spent = " and ".join(f"{_coins(amount)} in {name}" for name, amount in costs.items())
+        spent = " and ".join(f"{_amount(amount)} in {name}" for name, amount in costs.items())
         end = f"went bankrupt in episode {self.died.data.after}" if self.died else "survives"
         return (
-            f"{self.agent} {origin}, and {end} with {_coins(self.wealth)}. It started with "
-            f"{_coins(endowment)}, earned {_coins(earned)} and spent {spent or 'nothing'}."
+            f"{self.agent} {origin}, and {end} with {_amount(self.wealth)}. It started with "
+            f"{_amount(endowment)}, earned {_amount(earned)} and spent {spent or 'nothing'}."
         )
 
     def birth_section(self) -> Section:
@@ -92,7 +100,7 @@ class Life:
         rule = _PARENTS[str(birth.parent_rule)]
         if next(self.run.events(Terms)).data.selection == "role" and rule.endswith(" agent"):
             rule += " of its role"
-        text = f"It was born {_OCCASIONS[birth.reason]}. Its parent was {birth.parent}, "
+        text = f"It was born {_BIRTH_REASONS[birth.reason]}. Its parent was {birth.parent}, "
         text += f"which {rule}."
         for call in self.run.causes(self.born, LlmCalled):
             shown = f"the parent's prompts{f' and episode {birth.failure}' * bool(birth.failure)}"
@@ -112,7 +120,7 @@ class Life:
         return Section("Account", "Amounts are in millionths, as in the log.", rows=rows)
 
     def chains(self) -> Iterator[Section]:
-        """The episodes in which it acted, with what each brought it."""
+        """The episodes in which it acted, with its net income from each."""
         nets: dict[str, int] = defaultdict(int)
         for record, amount in self.entries:
             if record.data.reason in ("bid", "reward", "path reward"):  # each cites its episode
@@ -138,28 +146,28 @@ class Life:
         yield Section("Chains", text, rows=rows)
 
     def fate_section(self) -> Section:
-        text = self._record_in("training") + self._record_in("tests") or "It never woke. "
+        text = "".join(map(self._wins_in, _PHASES)) or "It never woke. "
         if self.died is None:
             return Section("Fate", f"{text}It survives, as no settlement has found it below 0.")
-        balance, last_straw = 0, self.entries[0][0]
+        balance, fatal = 0, self.entries[0][0]
         for record, amount in self.entries:
-            last_straw = record if balance >= 0 > balance + amount else last_straw
+            fatal = record if balance >= 0 > balance + amount else fatal
             balance += amount
         text += (
-            f"The {last_straw.data.reason} at event {last_straw.seq} took it below 0, "
+            f"The {fatal.data.reason} at event {fatal.seq} took it below 0, "
             f"and it was removed as {self.died.data.reason}."
         )
-        return Section("Fate", text, seqs=[last_straw.seq, self.died.seq])
+        return Section("Fate", text, seqs=[fatal.seq, self.died.seq])
 
-    def _record_in(self, phase: str) -> str:
-        def count(episodes: Iterator[str]) -> int:
-            prefixes = ("train",) if phase == "training" else ("test", "alone")
-            return sum(each.startswith(prefixes) for each in episodes)
-
+    def _wins_in(self, phase: str) -> str:
         run, agent = self.run, self.agent
-        woke = count(w.data.episode for w in run.events(AgentsWoken) if agent in w.data.eligible)
-        won = count(w.data.episode for w in run.events(AuctionWon) if w.actor == agent)
-        return f"In {phase} it won {won} of the {woke} steps that it woke for. " if woke else ""
+        episodes = {e.data.episode for e in run.events(EpisodeStarted) if e.data.phase == phase}
+        woken = (w.data for w in run.events(AgentsWoken) if w.data.episode in episodes)
+        woke = sum(agent in each.eligible for each in woken)
+        won = sum(w.actor == agent for w in run.events(AuctionWon) if w.data.episode in episodes)
+        if not woke:
+            return ""
+        return f"In {_PHASES[phase]} it won {won} of the {woke} steps that it woke for. "
 
     def disagreements(self) -> Iterator[str]:
         birth = self.born.data
@@ -180,5 +188,5 @@ def _prompts(birth: Born) -> str:
     return f"Strategy: {birth.strategy}\nWhen to act: {birth.wake_up}"
 
 
-def _coins(millionths: int) -> str:
+def _amount(millionths: int) -> str:
     return f"{Decimal(millionths).scaleb(-6).normalize():f}"
