@@ -30,7 +30,8 @@ test-live: $(UV) $(MODELS)/llama/bin/llama-server $(MODELS)/smollm2-135m.gguf ch
 
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest
-	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct '.[accelerator,cloudcast,cluster]' --group dev
+	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		'.[accelerator,cloudcast,cluster]' --group dev
 	.venv-lowest/bin/pytest --numprocesses 2
 
 lint: $(UV)

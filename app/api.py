@@ -12,13 +12,20 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.gateway.embedders import LEXICAL
-from simledger.engine.gateway.models import MAX_CONCURRENCY, Embedder, GivenModel, Models, by_role
+from simledger.engine.gateway.models import (
+    MAX_CONCURRENCY,
+    Embedder,
+    GivenModel,
+    Models,
+    by_role,
+    models_in,
+)
 from simledger.engine.gateway.options import Options
 from simledger.engine.gateway.requests import EMBEDDER
 from simledger.engine.gateway.routing import Router, check_shared_options
 from simledger.events.core import PROGRAM, Order
 from simledger.events.encoding import plain
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, Diverged, unknown
 from simledger.programs.command import Command
 from simledger.programs.program import Program, comparing_outputs, models_for
 from simledger.projections.rows import Rows
@@ -266,6 +273,7 @@ def what_if(
     name: str | None = None,
     scenario: ScenarioName | None = None,
     model: Models | None = None,
+    command: Sequence[str] | None = None,
     workers: int | None = None,
     cluster: Any = None,
     dry_run: bool = False,
@@ -283,6 +291,11 @@ def what_if(
     if parent.ending != "finished":
         raise BadInput(f"{parent.name} has not finished, so it has no results to compare with.")
     if samples is not None:
+        if parent.started.is_program:
+            raise BadInput(
+                f"{parent.name} is a recorded program, whose random draws cannot be seeded anew "
+                "from one event on. Leave out --samples, for one alternative history."
+            )
         found, progress = scenario_of(parent, scenario), options.pop("progress", None)
         given, parent = Options(**options), with_projections(parent, found)
         chosen = (subject, reply, samples, measure, by_role(model), name)
@@ -295,10 +308,13 @@ def what_if(
         raise BadInput("One fork cannot rank or measure. Give a subject alone, or add --samples N.")
     seq = seq_of(parent, subject)
     seq = seq if reply is not None else decision_behind(parent, seq).seq
+    found = _code_of(parent, scenario, command, (), options)
+    if not dry_run:
+        _check_unchanged(parent, found, None)
     other = fork(
         parent,
         name=name or runs.free_name(f"{parent.name}-what-if"),
-        scenario=scenario,
+        scenario=found,
         model=model,
         store=runs.path,
         dry_run=dry_run,
@@ -307,7 +323,28 @@ def what_if(
     )
     if dry_run:
         return other
+    # After the fork, which must find any state that the effects keep just as the parent did.
+    if not parent.started.is_program:
+        given = replace(Options(**options), max_calls=None, budget=None)
+        _check_unchanged(parent, found, Router(models_in(parent.started), given))
     return WhatIf.of(reversal_of(parent, seq, reply), other, diff(parent, other, scenario=scenario))
+
+
+def _check_unchanged(parent: Recording, code: Scenario, router: Router | None) -> None:
+    """A what-if compares its fork with the parent, so an edit to the code would pass for an effect.
+
+    With a router, the rules and the rerun=True effects are checked too.
+    """
+    job = job_of(code, parent)
+    try:
+        runner.replay(parent, job, router=router)
+    except Diverged as error:
+        difference = str(error).partition("\nNo model was called")[0]
+        raise Diverged(
+            f"{difference}\nThe code no longer makes {parent.name}, so a what-if could not tell "
+            "that change from the one that you ask about. Restore the code, or ask about a new "
+            "run made with `simledger fork`."
+        ) from None
 
 
 def pack(

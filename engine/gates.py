@@ -145,7 +145,7 @@ class Gate:
 def _mean_and_error(differences: list[float]) -> tuple[float | None, float | None]:
     if len(differences) < 2:
         return (differences[0] if differences else None), None
-    error = math.sqrt(portable.variance(differences) / len(differences))
+    error = portable.standard_error(differences)
     return (portable.mean(differences) if error else differences[0]), error
 
 

@@ -34,6 +34,11 @@ def variance(values: Sequence[float], *, sample: bool = True) -> float:
     return dot(deviations, deviations) / (len(values) - sample)
 
 
+def standard_error(values: Sequence[float]) -> float:
+    """Of the mean of two or more values."""
+    return math.sqrt(variance(values) / len(values))
+
+
 def dot(left: Sequence[float], right: Sequence[float]) -> float:
     if len(left) != len(right):
         raise ValueError(f"The vectors have {len(left)} and {len(right)} dimensions.")

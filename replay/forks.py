@@ -42,7 +42,7 @@ from simledger.replay import runner
 from simledger.replay.decisions import decision_behind
 from simledger.replay.differences import describe
 from simledger.replay.metadata import Metadata, Source
-from simledger.replay.planning import checked_order
+from simledger.replay.planning import check_version, checked_order
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store
 
@@ -212,6 +212,7 @@ class Fork:
             ):
                 parting = f"at event {record.seq}, where the new model would answer."
         if parting:
+            check_version(job.code, parent)
             raise BadInput(
                 f"The fork cannot act on event {last} of {parent.name}, as the runs part before "
                 f"it, {self.router.secrets().redact_message(parting)}\n"

@@ -31,15 +31,21 @@ def new_job(
 
 def job_of(code: ScenarioCode, run: Recording) -> Job:
     """The job that made a stored run."""
+    check_version(code, run)
+    return code.job(*run.opening)
+
+
+def check_version(code: ScenarioCode, run: Recording) -> None:
     started = run.started
     if code.name == started.scenario and code.version != started.version:
         release = " (for a built-in scenario or its PARTS, simledger 0.1.0)" * (started.format == 1)
         raise Diverged(
             f"{run.name} was recorded with version {started.version} of {started.scenario}, and "
             f"this is version {code.version}, which logs other events. Use that version{release} "
-            "to replay or resume it. verify, sql, state, why and fork work as it is."
+            "to replay it, resume it or change one of its events. verify, sql, state and why work "
+            "as it is. A plain fork pays for each request that the new version words differently, "
+            "so count those first with --dry-run."
         )
-    return code.job(*run.opening)
 
 
 def checked_seed(seed: Any) -> int:

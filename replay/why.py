@@ -29,14 +29,17 @@ _MAX_SUMMARY_LENGTH = 120
 
 
 def seq_of(run: Recording, subject: int | str) -> int:
-    """A number is a seq. Anything else is the id of an edit or an agent."""
+    """A number is a seq. Anything else names an edit, an agent's birth or a decision."""
     if isinstance(subject, int) or subject.removeprefix("-").isdecimal():
         return next(run.read([int(subject)])).seq
     ids = [(record.data.edit, record.seq) for record in run.events(EditProposed)]
     ids += [(record.data.agent, record.seq) for record in run.events(AgentBorn)]
+    if all(name != subject for name, _ in ids):
+        ids += [(record.data.subject, record.seq) for record in run.events(DecisionMade)]
     seqs = [seq for name, seq in ids if name == subject]
     if not seqs:
-        raise unknown("edit or agent", subject, {name for name, _ in ids})
+        missing = unknown("edit, birth or decision of", subject, {name for name, _ in ids})
+        raise BadInput(f"{missing} For any other event, give its seq from the `events` view.")
     if len(seqs) > 1:
         raise BadInput(
             f"Events {', '.join(map(str, seqs[:20]))} are all {subject!r}. Give one seq."
@@ -114,7 +117,6 @@ def _explain_call(run: Recording, record: Record[LlmCalled]) -> Explanation:
     turns = [Section(str(m["role"]), quote=text_of(m)) for m in run.conversation(record.seq)]
     tools = [dict(tool.get("function", tool)) for tool in call.tool_calls]
     reply = Section("Reply", quote=call.text, rows=tools, seqs=[record.seq])
-    verdict = (
-        f"{record.actor or 'The scenario'} asked {call.model}, and the reply was {call.outcome}."
-    )
+    asker = record.actor or ("The program" if run.started.is_program else "The scenario")
+    verdict = f"{asker} asked {call.model}, and the reply was {call.outcome}."
     return Explanation(record.seq, verdict, [*turns, reply, *causes_of(run, record)])

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from hashlib import sha256
 from pathlib import Path
 
@@ -302,3 +303,8 @@ def test_one_entry_of_a_dict_with_number_keys_can_be_set(cli):
     assert ran.json["config"] == {"prizes": {"1": 5, "2": 20, "3": 30}}
     forked = simledger.fork("a", config={"prizes.2": 7})
     assert forked.started.config == {"prizes": {"1": 5, "2": 7, "3": 30}}
+
+
+def test_the_version_is_the_projects(cli):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+    assert cli("--version").out == f"simledger {project['project']['version']}\n"

@@ -80,6 +80,15 @@ def test_it_replays_unless_its_scenario_has_a_new_version(run):
             simledger.replay(run)
 
 
+@pytest.mark.parametrize("run", ["format1/skills"], indirect=True)
+def test_changing_an_event_of_an_older_version_names_the_release_that_can(run):
+    [decision, *_] = run.seqs("decision.made")
+    with pytest.raises(simledger.Diverged, match=r"simledger 0\.1\.0"):
+        simledger.what_if(run, decision)
+    with pytest.raises(simledger.Diverged, match=r"simledger 0\.1\.0"):
+        simledger.fork(run, flip=decision)
+
+
 def test_a_recorded_program_verifies_reads_and_replays():
     folder = FOLDER.with_name("format2")
     run = simledger.load(folder / "program.jsonl.zst")

@@ -22,8 +22,8 @@ from simledger.cli.options import Format, models_from
 from simledger.cli.study_displays import StudyFormat, say_audit, say_estimate
 from simledger.cli.studying import study_progress
 from simledger.cli.terminal import progress, say, say_json, say_table, stderr_if_program
-from simledger.events.core import OutputWritten
 from simledger.events.errors import BadInput
+from simledger.replay.explanation import Explanation
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.store import Store
 from simledger.studies import Study, find_study, replay_study, verify_study
@@ -65,10 +65,6 @@ def replay(
         verdict = f"{replayed.name} replays to the same bytes{ending}, with no model called."
         say(verdict, "bold green")
         say(f"{len(replayed):,} events, recorded with {replayed.models}\nhead {replayed.head}")
-        given = {path.name for path in output or ()}
-        for record in replayed.events(OutputWritten) if command else ():
-            if record.data.name not in given:
-                say(f"Its output {record.data.name} was not compared. Name that with --output.")
 
 
 def verify(
@@ -102,6 +98,7 @@ def why(
     subject: Annotated[
         str | None, Argument(help="An event's seq, or an edit's or an agent's id.")
     ] = None,
+    command: flags.CommandArgument = None,
     what_if: Annotated[
         bool, Option("--what-if", help="Fork with the decision reversed, and compare the results.")
     ] = False,
@@ -125,7 +122,8 @@ def why(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Explain an event, an edit or an agent, or measure what it caused."""
-    if not what_if and (subject is None or samples is not None or reply or measure or dry_run):
+    is_for_a_what_if = samples is not None or reply or measure or dry_run or command
+    if not what_if and (subject is None or is_for_a_what_if):
         raise BadInput(
             "Give an event's seq or an id to explain. To measure effects, add --what-if."
         )
@@ -133,7 +131,7 @@ def why(
     explanation = None if subject is None else api.why(recorded, subject, scenario=scenario)
     disagreements = explanation.disagreements if explanation else ()
     if what_if and not disagreements:
-        with (progress if samples is None else study_progress)() as show:
+        with progress(is_shown=not command) if samples is None else study_progress() as show:
             other = api.what_if(
                 recorded,
                 subject,
@@ -143,6 +141,7 @@ def why(
                 name=name,
                 scenario=scenario,
                 model=models_from(model),
+                command=command,
                 workers=workers,
                 cluster=cluster,
                 dry_run=dry_run,
@@ -150,19 +149,24 @@ def why(
                 progress=show,
                 **options,
             )
+    with stderr_if_program(command):
+        _say_why(explanation, other, format)
+    raise Exit(1 if disagreements else 0)
+
+
+def _say_why(explanation: Explanation | None, what_if: Any, format: Format) -> None:
     if format is Format.JSON:
         fields = msgspec.structs.asdict(explanation) if explanation else {}
-        say_json(fields | ({"what_if": other} if other else {}))
-        raise Exit(1 if disagreements else 0)
+        say_json(fields | ({"what_if": what_if} if what_if else {}))
+        return
     if explanation:
         say_explanation(explanation)
-    if isinstance(other, Estimate):
-        say_estimate(other, StudyFormat.TEXT)
-    elif isinstance(other, ForkEstimate):
-        say_fork_estimate(other, format)
-    elif other:
-        (say_effects if isinstance(other, Effects) else say_what_if)(other)
-    raise Exit(1 if disagreements else 0)
+    if isinstance(what_if, Estimate):
+        say_estimate(what_if, StudyFormat.TEXT)
+    elif isinstance(what_if, ForkEstimate):
+        say_fork_estimate(what_if, format)
+    elif what_if:
+        (say_effects if isinstance(what_if, Effects) else say_what_if)(what_if)
 
 
 @flags.asking_models

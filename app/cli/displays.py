@@ -45,10 +45,11 @@ def say_outcome(run: Recording, format: Format) -> None:
     if faults := [f"{count:,} {name}" for name, count in outcomes.items() if name != "ok"]:
         say(f"Of the replies, {', '.join(faults)}. The `calls` view has them.", "yellow")
     if meter and run.started.parent:
-        say(
-            f"{reused:,} replies were reused from the parent, and {meter.calls - reused:,} are new."
-        )
-        say(f"With its embeddings and effects, it {_sources(meter, 'kept', 'ran', 'bought')}.")
+        new = meter.calls - reused
+        why = " Rule-based replies are free, so they are computed again." * (run.models == RULES)
+        say(f"{reused:,} replies were reused from the parent, and {new:,} are new.{why}")
+        sources = _sources(meter, "kept", "ran", "bought")
+        say(f"Counting any embeddings and effects too, it {sources}.")
     if meter and meter.waited_s > max(_NOTABLE_WAIT_S, meter.elapsed_s / 4):
         say(
             f"About {meter.waited_s:.0f} s of its {meter.elapsed_s:.0f} s went on replies waiting "

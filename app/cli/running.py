@@ -119,7 +119,8 @@ def fork(
     embedder: flags.EmbedderFlag = None,
     order: flags.OrderFlag = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Only count what it would keep, run again and buy.")
+        bool,
+        Option("--dry-run", help="Buy nothing, and count what it would keep, run again and buy."),
     ] = False,
     store: flags.StoreFlag = None,
     format: flags.FormatFlag = Format.TEXT,

@@ -18,7 +18,7 @@ from aiohttp import web
 
 from simledger.engine.gateway import apis
 from simledger.engine.gateway.dispatcher import EventLoopThread
-from simledger.engine.gateway.failures import warn
+from simledger.engine.gateway.failures import Warnings
 from simledger.engine.gateway.transport import parsed
 from simledger.events.chain import MAX_LINE_BYTES
 from simledger.events.core import Exchange
@@ -112,7 +112,7 @@ class Endpoint:
         self._deliver = deliver
         self._has_answered = False
         self._processes: Counter[str] = Counter()
-        self._warned: set[tuple[str, ...]] = set()
+        self._warnings = Warnings()  # since the program may swallow the error that it is sent
         listener = socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
         self.port: int = listener.getsockname()[1]
         self._thread = EventLoopThread()
@@ -154,7 +154,7 @@ class Endpoint:
         given = request.headers.get("x-api-key") or request.headers.get("authorization", "")
         token = given.removeprefix("Bearer ").encode(errors="replace")
         if not secrets.compare_digest(token, self.token.encode()):
-            self._warn_once("wrong key", advice="Have the program read OPENAI_API_KEY.")
+            self._warnings.once("key", "The program sent another key. Have it read OPENAI_API_KEY.")
             return _error(401, "This endpoint takes only the key that simledger gave the program.")
         try:
             content = await request.clone(client_max_size=MAX_LINE_BYTES // 2).read()
@@ -183,15 +183,9 @@ class Endpoint:
                 raise ValueError(f"{event.tag!r} cannot be the tag of a program's event")
             self._deliver(event)
         else:
-            self._warn_once("not recorded", path=request.path, answered="404")
+            self._warnings.once(path, f"{request.path} cannot be recorded, so it got a 404.")
             return _error(404, f"simledger records only POST to {', '.join(apis.APIS)}.")
         return web.Response()
-
-    def _warn_once(self, event: str, **details: str) -> None:
-        """The program may swallow the error that it is sent."""
-        if (topic := (event, *details.values())) not in self._warned:
-            self._warned.add(topic)
-            warn(event, **details)
 
 
 def _checked(body: Any) -> dict[str, Any]:

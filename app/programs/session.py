@@ -250,7 +250,7 @@ class Session:
         if self._status is not None and self._inbox.empty():
             self._diverge(f"ends with status {self._status} before that", step.seq)
         if self._pending and self._idle_s() > MAX_HOLD_S:
-            waits = f"has waited {MAX_HOLD_S:.0f} s for other replies without making that request"
+            waits = f"does not make that request, and waits {MAX_HOLD_S:.0f} s for other replies"
             strange = (h for h in self._unsent if not self._expected.unclaimed.get(h.key))
             if pending := next((pending for pending in strange if pending.step is None), None):
                 self._refuse_request(pending.incoming)
@@ -352,7 +352,7 @@ class Session:
             self._gateway.tick()
         self._unanswered = [each for each in self._unanswered if not each.is_abandoned]
         if self._unanswered and self._idle_s() > MAX_HOLD_S / 2:
-            warn("hanging up", cause="The program gave up on this call when it was recorded.")
+            warn("Hanging up on a call that the program gave up on when it was recorded.")
             self._unanswered.pop(0).hang_up()
             self._active_at = time.monotonic()
         with suppress(Empty):
@@ -507,7 +507,7 @@ class Session:
         if self._gateway and not self._seen:
             if not status:
                 raise BadInput(f"Nothing was recorded. {_NO_CALL}")
-            warn("nothing recorded", advice=_NO_CALL)
+            warn(_NO_CALL)
         if status:
             self._writer.write(RunFailed(f"exit status {status}"))
             return ProgramFailed(status)
@@ -526,7 +526,7 @@ class Session:
             written[Path(path).name] = OutputWritten(Path(path).name, digest_of_file(path))
         for output in logged if self._is_whole else written.values():
             if output.name not in written:
-                warn("not compared", advice=f"Add --output {output.name}, with its folder.")
+                warn(f"An output is not compared. Add --output {output.name}, with its folder.")
             self._writer.write(written.get(output.name, output))
 
     def _refuse_request(self, incoming: Incoming) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from simledger.engine.gateway.apis import EMBEDDINGS
 from simledger.engine.gateway.models import AS_ASKED, RULES
 from simledger.events.errors import BadInput, DamagedLog, unknown
 from simledger.registry import ScenarioName, with_projections
@@ -134,6 +135,7 @@ class Study:
         text = "; ".join(dict.fromkeys(condition.model for condition in self.conditions))
         if answered and RULES not in answered:  # every role had a model of its own
             text = re.sub(rf"(^|; ){RULES}, ", r"\1", text)
+        text = text.replace(f", {EMBEDDINGS}={AS_ASKED}", "")  # `answered` has only chat models
         return text.replace(AS_ASKED, ", ".join(answered) or AS_ASKED)
 
     @property
@@ -257,14 +259,14 @@ class Study:
 
 
 def load_study(
-    study: str | os.PathLike[str] | Study,
+    name: str | os.PathLike[str] | Study,
     *,
     store: StorePath = None,
     scenario: ScenarioName | None = None,
 ) -> Study:
     """Open a study that `sweep` has run, or is running, in the store. Or open a study's pack."""
-    if (found := find_study(study, store, scenario)) is None:
-        raise unknown("study", str(study), study_names(store))
+    if (found := find_study(name, store, scenario)) is None:
+        raise unknown("study", str(name), study_names(store))
     return found
 
 

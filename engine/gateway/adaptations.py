@@ -10,13 +10,14 @@ from collections.abc import Iterable, Set
 from copy import deepcopy
 from typing import Any
 
-from simledger.engine.gateway.failures import ProviderError
+from simledger.engine.gateway.failures import ProviderError, UnknownFailure
 from simledger.engine.gateway.requests import OUTPUT_CAPS, SENT_BACK, Request, flat_params
 from simledger.events.encoding import encode_sorted
 
 SCHEMA_IN_PROMPT = "schema in prompt"
 NO_BUDGET_CAP = "no budget cap"
 
+_SMALLEST_OUTPUT_LIMIT = 4096  # tokens. A cap up to this is not suspected without a reason.
 _DROPPABLE = ("seed", "temperature")
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|not allowed|not permitted|unrecogni[sz]ed|unknown|unexpected|extra"
@@ -81,14 +82,18 @@ def adaptation_for(error: ProviderError, body: dict[str, Any]) -> str | None:
     return name and f"no {name}"
 
 
-def refuses_cap(error: ProviderError) -> bool:
+def refuses_cap(error: ProviderError, cap: int) -> bool:
     """Whether the budget's cap may be the cause, so that the request must be tried without it."""
     # An ordinary rate limit may mention the cap too, and will pass.
     if error.status == 429 or (error.status == 402 and "retry-after" in error.headers):
         return "request too large" in error.words
     if (response := error.as_response()) and response.outcome == "rejected":
         return True
-    return error.status in (400, 402, 413, 422) and bool(_ABOUT_THE_CAP.search(error.words))
+    if error.status in (400, 402, 413, 422) and _ABOUT_THE_CAP.search(error.words):
+        return True
+    # Some servers say only "invalid request". Asking again without the cap tells if it was that.
+    is_unexplained = response is None and isinstance(error.as_failure("", ""), UnknownFailure)
+    return error.status in (400, 422) and is_unexplained and cap > _SMALLEST_OUTPUT_LIMIT
 
 
 def unsupported_in(error: ProviderError, params: Iterable[str]) -> str | None:

@@ -19,9 +19,9 @@ from simledger.engine.gateway.failures import (
     ProviderError,
     TransientFailure,
     UnknownFailure,
+    Warnings,
     outcome_of,
     unfinished,
-    warn,
 )
 from simledger.engine.gateway.journal import Receipt
 from simledger.engine.gateway.models import Model
@@ -63,7 +63,7 @@ class Client:
         self._presets = frozenset(PROVIDERS[provider].adaptations if provider else ())
         # The adaptations that the server has demanded, by the shape of the request.
         self._learnt: dict[bytes, frozenset[str]] = {}
-        self._warned: set[str] = set()
+        self._warnings = Warnings()
 
     async def ask(
         self, request: ModelRequest, cap: int | None
@@ -84,7 +84,7 @@ class Client:
                 break
             except ProviderError as error:
                 change = adaptation_for(error, sent)
-                if not change and cap and refuses_cap(error):
+                if not change and cap and refuses_cap(error, cap):
                     change = NO_BUDGET_CAP
                 response = error.as_response()
                 if not change or change in adaptations or (response and response.finish_reason):
@@ -94,7 +94,8 @@ class Client:
                 adaptations.add(change)
                 if change != NO_BUDGET_CAP:
                     self._learnt[shape] = self._learnt.get(shape, self._presets) | {change}
-                    self._warn_once("adapting", to=change, cause=error.message)
+                    warning = f"Asking {self._model.name} again with {change}: {error.message}"
+                    self._warnings.once(change, warning)
         if cap and NO_BUDGET_CAP in adaptations:
             self._note_limit(cap, request)
         receipt, usage = self._receipt(request, body)
@@ -138,7 +139,8 @@ class Client:
     ) -> tuple[Response, Receipt]:
         name = self._model.served_name
         if response := error.as_response():
-            self._warn_once(response.outcome, cause=error.message)
+            warning = f"A call to {name} is logged as {response.outcome}: {error.message}"
+            self._warnings.once(response.outcome, warning)
             usd = None if response.finish_reason else 0.0  # a failed generation may be billed
             return response, Receipt(*request.id, usd, adaptations=adaptations)
         failure = error.as_failure(self._transport.address, name, self._key_variable)
@@ -209,11 +211,6 @@ class Client:
         start = " ".join(str(body).split())[:120]
         problem = f"{self._transport.address} answered 200, but with no reply in it: {start}"
         return TransientFailure(problem, maybe_billed=True)
-
-    def _warn_once(self, event: str, **details: str) -> None:
-        if (topic := f"{event} {details.get('to')}") not in self._warned:
-            self._warned.add(topic)
-            warn(event, model=self._model.name, **details)
 
 
 def _fewest_tokens(request: Request) -> float:

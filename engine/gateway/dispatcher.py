@@ -358,7 +358,7 @@ class Dispatcher:
             delay_s = backoff_s * random.SystemRandom().uniform(0.75, 1)
         elif delay_s > MAX_RETRY_AFTER_S:
             raise Stopped(f"{failure} It asks for a wait of {delay_s:.0f} s.") from None
-        warn("retrying", cause=str(failure), wait_s=round(delay_s, 1))
+        warn(f"Retrying in {delay_s:.1f} s. {failure}")
         await self._unless_stopped(asyncio.sleep(delay_s))
 
     async def _unless_stopped(self, waiting: Coroutine[Any, Any, T]) -> T:

@@ -180,7 +180,18 @@ def _retry_after_s(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def warn(event: str, **details: object) -> None:
-    """A diagnostic on stderr. Values are printed by `repr`, so a server's text stays text."""
-    fields = {"event": event, **details}
-    print(" ".join(f"{name}={value!r}" for name, value in fields.items()), file=sys.stderr)
+def warn(message: str) -> None:
+    """Print a line on stderr. It may quote a server, so control characters are escaped."""
+    print("".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+
+
+class Warnings:
+    """Gives each warning once, however many calls meet the same thing."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(message)

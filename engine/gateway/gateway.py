@@ -26,6 +26,7 @@ from simledger.engine.gateway.requests import (
 )
 from simledger.engine.gateway.routing import Router
 from simledger.engine.global_random import Streams
+from simledger.events.core import LlmCalled
 from simledger.events.encoding import encode
 from simledger.events.errors import (
     BadInput,
@@ -193,7 +194,7 @@ class Gateway:
             self._count_asked(request)
         else:
             self.meter.kept += 1
-            self.meter.reused += isinstance(request, Request)
+            self.meter.reused += request.logged_as == LlmCalled.tag
         return entry
 
     def _run_here(self, request: AnyRequest, *, is_counted: bool) -> AnyResponse:

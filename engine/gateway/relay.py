@@ -51,7 +51,7 @@ class Relay(Client):
                 change = None
                 if cap and not request.stream.has_begun:  # only what we added may be taken back
                     change = adaptation_for(error, additions) or (
-                        refuses_cap(error) and NO_BUDGET_CAP
+                        refuses_cap(error, cap) and NO_BUDGET_CAP
                     )
                 if not change or change in adaptations:
                     return self._refusal(request, error, exchange)

@@ -49,7 +49,8 @@ class Transport:
         transport: Any = http._transport_for_url(sdk.base_url)
         self._session: aiohttp.ClientSession = transport.get_client()
         self._settings: dict[str, Any] = {
-            "timeout": aiohttp.ClientTimeout(sock_connect=min(timeout_s, _CONNECT_S))
+            "timeout": aiohttp.ClientTimeout(sock_connect=min(timeout_s, _CONNECT_S)),
+            "ssl": transport.ssl_context,
         }
         if proxy := transport.proxy:
             login = proxy.auth and aiohttp.BasicAuth(*proxy.auth)

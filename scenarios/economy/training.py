@@ -31,6 +31,8 @@ async def evolve(run: Run, settings: Settings) -> dict[str, Any]:
     """Run the market on the settings' domain, and return the results."""
     society = Society(run, settings)
     train, test = settings.tasks_for(run.random("tasks"))
+    if settings.order == "shuffled" and not society.domain.holds_out:  # no split has shuffled them
+        run.random("order").shuffle(train := list(train))
     episodes = settings.episodes
     if episodes is None:
         episodes = society.domain.episodes(len(train))

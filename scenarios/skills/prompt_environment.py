@@ -1,6 +1,5 @@
 """Plays the prompt game, and measures each prompt on held-out tasks."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ class PromptEnvironment(Environment):
         [strategy] = map(self.strategy, self.agents)
         first, last = next(iter(self._scored.values())), self._scored[strategy.library]
         gains = [new - old for new, old in zip(_values(last), _values(first), strict=True)]
-        error = math.sqrt(portable.variance(gains) / len(gains)) if len(gains) > 1 else None
+        error = portable.standard_error(gains) if len(gains) > 1 else None
         return {
             "first_held_out_score": portable.mean(_values(first)),
             "held_out_score": portable.mean(_values(last)),

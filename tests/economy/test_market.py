@@ -1,5 +1,6 @@
 import tempfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 import simledger
 from simledger import MoneyTransferred, Run, Wealth, scenario
 from simledger.scenarios.economy import PARTS, Action, Domain, Role, Score, Settings, Task, evolve
+from simledger.scenarios.economy.domains.general import General
 from simledger.scenarios.economy.events import (
     AgentsWoken,
     AuctionWon,
@@ -351,3 +353,17 @@ def test_a_faulty_domain_is_refused_before_the_run(monkeypatch, attribute, value
     monkeypatch.setattr(Relay, attribute, value)
     with pytest.raises(simledger.BadInput, match=words):
         simledger.record(worked_example)
+
+
+def test_tasks_are_shuffled_even_in_a_domain_that_holds_none_out(monkeypatch):
+    monkeypatch.setattr(General, "holds_out", False)
+    rows = (f"t{n},What is {n} + 1?,{n + 1}\n" for n in range(8))
+    Path("sums.csv").write_text("id,question,answer\n" + "".join(rows))
+
+    def trained_on(order):
+        config = {"tasks": "sums.csv", "episodes": 8, "order": order}
+        starts = simledger.record("economy", config=config).events(EpisodeStarted)
+        return [each.data.task for each in starts]
+
+    in_file_order, shuffled = trained_on("easy_first"), trained_on("shuffled")
+    assert in_file_order == [f"t{n}" for n in range(8)] == sorted(shuffled) != shuffled

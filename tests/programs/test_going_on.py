@@ -235,3 +235,13 @@ def test_a_mended_program_keeps_the_replies_of_its_failed_run(program, counting,
 def test_python_is_told_how_to_resume_in_python(chain, counting):
     with pytest.raises(Stopped, match=r"resume\('town-1', command="):
         simledger.exec(chain, base_url=counting.url, max_calls=1)
+
+
+def test_a_what_if_takes_the_programs_command(chain, counting, cli):
+    run = simledger.exec(chain, name="a", base_url=counting.url)
+    third = run.seqs("llm.called")[2]
+    flags = f"why a {third} --what-if --reply never --base-url {counting.url}"
+    said = cli(f"{flags} --", *chain).err
+    assert "The program asked small" in said and "reused 3 replies and asked for 1" in said
+    assert counting.requests[-1]["messages"][0]["content"] == "3 after never"
+    assert "Leave out --samples" in cli(f"{flags} --samples 6 --", *chain, expect=2).err

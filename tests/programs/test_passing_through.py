@@ -258,3 +258,13 @@ def test_another_chat_model_leaves_the_embedding_model_alone(program, serve):
     server = serve(any_api)
     simledger.exec(program(SEND_EACH), base_url=server.url, model="large")
     assert [request["model"] for request in server.requests] == ["large", "e"]
+
+
+def test_a_fork_does_not_count_an_embedding_as_a_reply(program, serve, cli):
+    prepare(
+        [("chat/completions", {"messages": HELLO}), ("embeddings", {"model": "e", "input": "a"})]
+    )
+    command = program(SEND_EACH)
+    simledger.exec(command, name="a", base_url=serve(any_api).url)
+    counts = json.loads(cli("fork a --format json --", *command).err)
+    assert (counts["reused"], counts["new"], counts["kept"]) == (1, 0, 2)

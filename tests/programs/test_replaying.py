@@ -35,7 +35,7 @@ def test_a_prompt_that_changes_is_shown_with_its_likely_cause(changing, cause, p
         ("print(ask('a'), ask('b'), ask('b'))", "no more calls"),
         ("ask('a')", "ends with status 0"),
         ("ask('a'), ask('b'), sys.exit(4)", "exit status 4"),
-        ("print(ask('b'), ask('a'))", "has waited"),
+        ("print(ask('b'), ask('a'))", "does not make that request"),
     ],
 )
 def test_no_near_match_is_served(changed, message, program, counting, printed, monkeypatch):

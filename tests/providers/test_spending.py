@@ -116,6 +116,18 @@ def test_a_cap_of_the_scenarios_own_that_is_too_large_is_not_lifted(serve):
     assert len(server.requests) == 1
 
 
+def test_a_server_that_refuses_our_cap_without_saying_why_is_asked_without_it(serve):
+    refusal = error(400, "Invalid request")
+    server = serve(lambda request: refusal if request.get("max_tokens", 0) > 8192 else "yes")
+    run = record(server, asking("Hello."), budget=50)
+    assert run.sql("SELECT reply, adaptations FROM calls") == [
+        {"reply": "yes", "adaptations": ["no budget cap"]}
+    ]
+    server.answer = lambda request: refusal
+    with pytest.raises(simledger.Stopped, match="Invalid request"):
+        record(server, asking("Hello."), budget=50)
+
+
 def billing(usage, **fields):
     usage = {"prompt_tokens": 1000, "completion_tokens": 100} | usage
     return lambda request: Response(completion("yes", usage=usage).body | fields)

@@ -177,3 +177,21 @@ def test_samples_are_a_whole_number():
     run = simledger.record(shop)
     with pytest.raises(BadInput, match="whole number"):
         simledger.what_if(run, first(run, DecisionMade), samples=6.5)
+
+
+@pytest.mark.parametrize("edited", ["scenario", "rules", "effect"])
+def test_an_edit_to_the_code_never_passes_for_the_effect_of_a_decision(edited):
+    factors = {"scenario": 1, "rules": 1, "effect": 1}
+
+    @simledger.scenario(rules=lambda request: str(factors["rules"]))
+    async def idle(run):
+        run.decide("bonus", "x", True)  # which nothing obeys
+        reply = await run.chat("How many?", parse=int)
+        scored = await run.effect(lambda: factors["effect"], rerun=True)
+        return {"total": factors["scenario"] * reply.value * scored.value}
+
+    run = simledger.record(idle)
+    assert simledger.what_if(run, "x").comparison.results == {}
+    factors[edited] = 100
+    with pytest.raises(simledger.Diverged, match="could not tell that change"):
+        simledger.what_if(run, "x")
