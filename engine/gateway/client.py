@@ -65,6 +65,11 @@ class Client:
         self._learnt: dict[bytes, frozenset[str]] = {}
         self._warnings = Warnings()
 
+    @property
+    def rates(self) -> tuple[str | None, float]:
+        """What bills have shown of the server's prices so far."""
+        return self.tier, self.markup
+
     async def ask(
         self, request: ModelRequest, cap: int | None
     ) -> tuple[Response | EmbeddingResponse, Receipt]:

@@ -107,6 +107,8 @@ class Dispatcher:
         self._is_woken = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: set[asyncio.Task[Any]] = set()  # those that are not being paid for now
+        self._rates_in_flight: dict[RequestId, tuple[Client, object]] = {}  # as each was reserved
+        self._call_ended = asyncio.Event()
         self._failure: BaseException | None = None
         self._next_sync: asyncio.TimerHandle | None = None
         # HTTP gets a loop that no user's function can block. With no server to ask, sharing the
@@ -254,17 +256,26 @@ class Dispatcher:
         return response
 
     async def _reserve(self, request: ModelRequest, route: Route) -> tuple[Claim, float, bool]:
-        """Reserve again if, during the wait, another call's bill has shown a higher rate."""
-        claim = self._claim(request, route)
+        """A bill may show that the server charges more than was reserved.
+
+        Then a call gives back its reservation, lets those sent at the old rate end, and asks again.
+        """
         while True:
+            claim, client = self._claim(request, route), route.client
             grant = await self._unless_stopped(self._limits.acquire(request.id, claim))
-            if (
-                self._options.budget is None
-                or (now := self._claim(request, route)).usd <= claim.usd
-            ):
+            if self._options.budget is None:
+                return claim, *grant
+            if self._claim(request, route).usd <= claim.usd and not self._is_underreserved():
+                if client:
+                    self._rates_in_flight[request.id] = client, client.rates
                 return claim, *grant
             self._limits.settle(request.id, None)
-            claim = now
+            while self._is_underreserved():
+                self._call_ended.clear()
+                await self._unless_stopped(self._call_ended.wait())
+
+    def _is_underreserved(self) -> bool:
+        return any(client.rates != rates for client, rates in self._rates_in_flight.values())
 
     async def _send(
         self, request: ModelRequest, route: Route, cap: int | None
@@ -393,6 +404,8 @@ class Dispatcher:
         entry = Entry(*request.id, step, 0.0 if step == "failed" else usd, receipt)
         self._write(entry.holding(request.logged_as, response) if response else entry)
         self._limits.settle(request.id, None if step == "failed" else usd)
+        self._rates_in_flight.pop(request.id, None)
+        self._call_ended.set()
         if receipt:
             self._meter.add_cost(receipt.usd)
 

@@ -1,5 +1,7 @@
 """A budget changes no result and is never passed, and a call costs what its provider bills."""
 
+import threading
+
 import pytest
 from fake_server import Response, completion, error
 from providers.programs import TOOLS, asking, elsewhere, number_in, numbered  # noqa: F401
@@ -169,3 +171,20 @@ def test_a_budget_holds_at_a_dearer_rate_than_the_listed_one(serve, params, fiel
     with pytest.raises(simledger.OverBudget):
         simledger.resume("a", base_url=server.url)
     assert 0.115 - 2 * usd < len(server.requests) * usd <= 0.115
+
+
+def test_a_budget_holds_while_a_call_reserved_at_the_listed_rate_is_in_flight(serve):
+    bill = billing({"prompt_tokens": 10, "completion_tokens": 1000}, service_tier="priority")
+    too_many = threading.Event()
+
+    def answer(request):
+        if len(server.requests) == 6:
+            too_many.set()
+        if number_in(request) == 1:
+            too_many.wait(1)
+        return bill(request)
+
+    server, program = serve(answer), asking(*numbered(20), max_tokens=1000)
+    with pytest.raises(simledger.OverBudget):
+        record(server, program, model="gpt-5", budget=0.115, concurrency=2)
+    assert len(server.requests) == 5  # at $0.020025 each
