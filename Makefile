@@ -3,8 +3,12 @@ PYTHON ?= python3
 MODELS ?= .models
 UV := .tools/bin/uv
 RUN := $(UV) run --python $(PYTHON)
+# Many tests wait for a process or a server, so three workers suit even two cores.
+IN_PARALLEL := --numprocesses 3 --dist worksteal
 HAS_NODE := $(shell command -v node >/dev/null && command -v npm)
 export MODELS
+# The tests start hundreds of processes, and each would compile simledger again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Installs package $(2) in the folder $(MODELS)/$(1).
 define from_conda_forge
@@ -19,7 +23,7 @@ demo: $(UV)
 	@echo "To put simledger on your path first: source .venv/bin/activate"
 
 test: $(UV)
-	$(RUN) --all-extras pytest --numprocesses 2
+	$(RUN) --all-extras pytest $(IN_PARALLEL)
 
 test-crashes: $(UV)
 	$(RUN) --all-extras pytest --numprocesses 2 -m crashes tests/test_kills.py
@@ -32,7 +36,7 @@ test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest
 	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct \
 		'.[accelerator,cloudcast,cluster]' --group dev
-	.venv-lowest/bin/pytest --numprocesses 2
+	.venv-lowest/bin/pytest $(IN_PARALLEL)
 
 lint: $(UV)
 	$(RUN) --all-extras ruff check
