@@ -1,6 +1,8 @@
 """Reading labels. A labelling is a run of its own, stored beside the runs that it is about."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from simledger.events.log import Log
 
 SCENARIO = "simledger.label"
 MARK = ",label="  # in the name of every labelling
+
+_reads = ContextVar[list[Log]]("reads")
 
 
 class LabelAssigned(Event, tag="label.assigned"):
@@ -58,10 +62,22 @@ def labellings_of(run: Log) -> list[Labelling]:
 
 def label_rows(run: Log, *, skip_unfinished: bool = False) -> Iterator[tuple[Any, ...]]:
     """The run's rows of the `labels` view."""
+    _reads.get([]).append(run)
     for labelling in labellings_of(run):
         if labelling.covers(run) and (labelling.log.ending == "finished" or not skip_unfinished):
             for label in labelling.labels(run):
                 yield run.name, label.call_seq, labelling.name, label.value, labelling.model
+
+
+@contextmanager
+def noting_reads() -> Iterator[list[Log]]:
+    """Gives a list, which gains each run whose labels are read within the block."""
+    runs: list[Log] = []
+    token = _reads.set(runs)
+    try:
+        yield runs
+    finally:
+        _reads.reset(token)
 
 
 @lru_cache(maxsize=64)

@@ -108,7 +108,7 @@ class RunSubject:
     def report(self) -> str:
         run, scenario = self.run, self.scenario
         # The reason in full names a local path, and a report is made to be sent.
-        why_not = None if scenario else "The scenario's code was not available."
+        why_not = self.why_no_scenario and "The scenario's code was not available."
         adoptions = list(self._adoptions())
         return _rendered(
             "run_report.html",

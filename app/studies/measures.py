@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from simledger.events.errors import BadInput, SimledgerError, unknown
 from simledger.events.shapes import common_shape
-from simledger.replay.labels import labellings_of
+from simledger.replay.labels import labellings_of, noting_reads
 from simledger.replay.recording import Recording
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ _DEFINED = re.compile(r"\s*([^=\s]+)\s*=\s*(\S.*)", re.DOTALL)
 _LABEL_NAMED = re.compile(r"\bname\s*=\s*'([^']*)'", re.IGNORECASE)
 _OTHER_VIEWS = {"events", "calls", "runs", "receipts", "labels"}  # no event type takes these names
 _EVENT_COLUMNS = {"run": "str", "seq": "int", "actor": "str", "causes": ["int"]}
+
+_reading_labels: set[Definition] = set()  # the functions that have read labels
 
 
 class NotOneNumber(BadInput):
@@ -70,7 +72,10 @@ def check_query(sql: str, what: str, columns: int | None = None) -> None:
 
 
 def uses_labels(definition: Definition | None) -> bool:
-    return isinstance(definition, str) and bool(re.search(r"\blabels\b", definition, re.I))
+    """Of a function, this is known only once it has run."""
+    if isinstance(definition, str):
+        return bool(re.search(r"\blabels\b", definition, re.IGNORECASE))
+    return definition in _reading_labels
 
 
 def rows_by_run(
@@ -110,14 +115,22 @@ def values_of(
                 )
             [values[run.name]] = rows[0].values()
     else:
-        for run in runs:
-            try:
-                values[run.name] = definition(run)
-            except SimledgerError:
-                raise
-            except Exception as error:
-                raise BadInput(f"{what} raised {error!r} on {run.name}.") from error
+        values = {run.name: _call(definition, run, what) for run in runs}
     return {run: number_in(value, f"{what}, on {run},") for run, value in values.items()}
+
+
+def _call(function: Callable[[Recording], Any], run: Recording, what: str) -> Any:
+    with noting_reads() as labelled:
+        try:
+            return function(run)
+        except SimledgerError:
+            raise
+        except Exception as error:
+            raise BadInput(f"{what} raised {error!r} on {run.name}.") from error
+        finally:
+            if labelled:
+                _reading_labels.add(function)
+                _check_labelled("", run, what)
 
 
 def number_in(value: Any, what: str) -> float | None:

@@ -154,7 +154,7 @@ def _try_measures(plan: Plan, store: Store, options: Options) -> None:
                 values_of(name, definition, runs)
             except BadInput as error:
                 # The rule-based players may never cause the events that it asks about.
-                if finished or isinstance(error, NotOneNumber):
+                if (finished or isinstance(error, NotOneNumber)) and not uses_labels(definition):
                     raise
 
 

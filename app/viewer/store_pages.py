@@ -12,6 +12,7 @@ from simledger.replay.comparison import compare
 from simledger.replay.recording import Recording
 from simledger.reporting.errors import CodeFailed, user_code
 from simledger.reporting.subjects import StudySubject
+from simledger.studies.measures import uses_labels
 from simledger.viewer import console
 from simledger.viewer.downloads import figure_file, pack_file, report_file
 from simledger.viewer.pages import TheCache, page
@@ -132,6 +133,7 @@ def sql(cache: TheCache, q: str = "", run: str = "") -> Response:
         run=run,
         names=names,
         answer=answer,
+        is_model_labelled=uses_labels(q),
         examples=EXAMPLES,
         limits=console,
     )

@@ -42,7 +42,8 @@ def test_a_programs_run_is_an_ordinary_run(program, counting, cli):
     assert "$0.06" in cli("show a").out
     assert "small" in cli("ls").out
     cli("report a --out a.html")
-    assert "takings" in Path("a.html").read_text("utf-8")
+    report = Path("a.html").read_text("utf-8")
+    assert "takings" in report and "not available" not in report and "lexical" not in report
     packed = simledger.pack(run)
     assert simledger.verify(packed).ok
     simledger.replay(packed, command=[*command, "5"])

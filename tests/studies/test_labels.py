@@ -95,6 +95,18 @@ def test_labels_feed_a_measure_and_new_cells_must_be_labelled_first(judge, cli):
         simledger.load_study("s").rows(["n=SELECT count(*) FROM labels WHERE name = 'od'"])
 
 
+def test_a_function_that_counts_labels_needs_them_and_is_model_labelled(judge):
+    def odd(run):
+        return len(run.sql("FROM labels WHERE value = 'yes'"))
+
+    design = {"scenario": counting, "seeds": [2], "measures": [odd]}
+    assert simledger.sweep(design, name="s").rows()[0].mean is None  # not 0
+    simledger.sweep(design, name="s", seeds=[2, 4])
+    simledger.label("s", **ASKED, model=priced(judge))
+    [row] = simledger.load_study("s").rows([odd])
+    assert (row.mean, row.is_model_labelled) == (1.5, True)
+
+
 def test_an_answer_that_is_no_choice_is_null(serve):
     judge = serve(lambda request: "perhaps" if '\\"1\\"' in json.dumps(request) else "no")
     run = simledger.record(counting, seed=3)
