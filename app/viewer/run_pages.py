@@ -32,8 +32,9 @@ router = APIRouter(prefix="/runs/{name}")
 def overview(name: str, cache: TheCache) -> Response:
     if not (snapshot := cache.within(name, CHECK_TIMEOUT_S)):
         return _while_checking(cache, name)
-    usage = snapshot.usage.within(CHECK_TIMEOUT_S)
-    return run_page("overview.html", cache, snapshot, usage=usage)
+    figures = snapshot.subject.figures()  # first, as loading code is slow beside a busy thread
+    usage = snapshot.usage.within(CHECK_TIMEOUT_S / 2)
+    return run_page("overview.html", cache, snapshot, usage=usage, figures=figures)
 
 
 @router.get("/events")
