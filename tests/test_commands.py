@@ -308,3 +308,11 @@ def test_one_entry_of_a_dict_with_number_keys_can_be_set(cli):
 def test_the_version_is_the_projects(cli):
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
     assert cli("--version").out == f"simledger {project['project']['version']}\n"
+
+
+def test_a_formats_own_name_is_a_suffix_too(cli, auction_file):
+    simledger.sweep({"scenario": "auction.py", "seeds": [1]}, name="s", workers=1)
+    for name in "a.md", "a.markdown":
+        cli(f"results s --out {name}")
+    assert Path("a.markdown").read_bytes() == Path("a.md").read_bytes()
+    assert "End a.txt in .json" in cli("sql --out a.txt", "FROM runs", expect=2).err

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from simledger.projections.rows import Cursor
 
 MAX_TABLE_ROWS = 1000
-_SUFFIXES = {"table": "txt", "text": "txt", "markdown": "md", "latex": "tex"}
+_SHORT_SUFFIXES = {"txt": "text", "md": "markdown", "tex": "latex"}
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
 
 Format = TypeVar("Format", bound=StrEnum)
@@ -31,17 +31,17 @@ class RowFormat(StrEnum):
     PARQUET = "parquet"
 
 
-def format_for(out: Path | None, chosen: Format | None, default: Format) -> Format:
-    """The format that was chosen, or else the one that the file's suffix names."""
+def format_for(out: Path | None, chosen: Format | None, default: Format, suffixes: str) -> Format:
+    """The format that was chosen, or else the file's. `suffixes` lists the usual ones."""
     if chosen == "parquet" and out is None:
         raise BadInput("Parquet is not text. Name a file with --out FILE.parquet.")
     if chosen or out is None:
         return chosen or default
-    by_suffix = {f".{_SUFFIXES.get(each, each)}": each for each in type(default)}
-    if found := by_suffix.get(out.suffix.lower()):
-        return found
-    *others, last = by_suffix
-    raise BadInput(f"End {out} in {', '.join(others)} or {last}, or give --format.")
+    suffix = out.suffix.lower().lstrip(".")
+    try:
+        return type(default)(_SHORT_SUFFIXES.get(suffix, suffix))
+    except ValueError:
+        raise BadInput(f"End {out} in {suffixes}, or give --format.") from None
 
 
 def export(database: "Database", query: str, format: RowFormat, out: Path | None) -> None:

@@ -42,7 +42,7 @@ def sql(
     store: flags.StoreFlag = None,
 ) -> None:
     """Query the store's runs, live ones too."""
-    chosen = format_for(out, format, RowFormat.TABLE)
+    chosen = format_for(out, format, RowFormat.TABLE, ".json, .csv or .parquet")
     if out:
         check_output(out, *api.runs_in(run or (), store))
     with api.database(store, run or None, scenario) as database:

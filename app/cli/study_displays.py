@@ -37,7 +37,7 @@ def study_format_for(out: Path | None, chosen: StudyFormat | None) -> StudyForma
         check_output(out)
         if out.suffix.lower() in (".toml", ".py"):
             raise BadInput(f"{out} could be the study or its scenario. Choose another file.")
-    return format_for(out, chosen, StudyFormat.TEXT)
+    return format_for(out, chosen, StudyFormat.TEXT, ".md, .tex, .csv, .parquet or .json")
 
 
 def write_results(study: Study, rows: Sequence[Row], format: StudyFormat, out: Path | None) -> None:
