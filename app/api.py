@@ -339,7 +339,7 @@ def _check_unchanged(parent: Recording, code: Scenario, router: Router | None) -
     try:
         runner.replay(parent, job, router=router)
     except Diverged as error:
-        difference = str(error).partition("\nNo model was called")[0]
+        difference = error.reason or str(error)
         raise Diverged(
             f"{difference}\nThe code no longer makes {parent.name}, so a what-if could not tell "
             "that change from the one that you ask about. Restore the code, or ask about a new "

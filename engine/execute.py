@@ -106,7 +106,7 @@ class ScenarioCode:
 class Job:
     """What a run is a function of, apart from the responses that come from outside."""
 
-    can_run_twice: ClassVar[bool] = True
+    can_check_fork: ClassVar[bool] = True
     started: RunStarted
     files: tuple[InputRead, ...]
     code: ScenarioCode

@@ -8,7 +8,7 @@ class SimledgerError(Exception):
     """A failure that is no bug in simledger, and so needs no traceback."""
 
     exit_code = 1
-    reason = ""  # the cause without the advice, which a study replaces with its own
+    reason = ""  # the cause without the advice, for a caller that gives its own
 
 
 class DamagedLog(SimledgerError):

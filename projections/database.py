@@ -135,9 +135,8 @@ class Database:
         """
         self._confined = True
         with self._running(sql) as sql:
-            self.connection.execute(
-                "SET enable_external_access = false"
-            )  # temp_directory stays open
+            # DuckDB can still read its temp_directory, which holds the staged files.
+            self.connection.execute("SET enable_external_access = false")
             self.connection.execute("SET lock_configuration = true")
             yield sql
 

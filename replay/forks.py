@@ -195,7 +195,7 @@ class Fork:
         if last == 0:
             return
         try:
-            if job.can_run_twice:
+            if job.can_check_fork:
                 job.as_recorded(parent.started).execute(LogWriter(parent.path, last + 1))
         except Mismatch as mismatch:
             parting = describe(mismatch) if mismatch.recorded else None

@@ -139,12 +139,13 @@ def dry_run(
     unlimited = Router(router.models, replace_fields(router.options, max_calls=None, budget=None))
     gateway = DryGateway(unlimited, work.rules, Journal(run.path.parent), Spent())
     with run.path.open("ab") as end, suppress(OverBudget):
+        writer = LogWriter(run.path, open_end=lambda: end)
         try:
-            work.execute(LogWriter(run.path, open_end=lambda: end), gateway)
+            work.execute(writer, gateway)
         finally:
             gateway.close(hurry=True)
-    run.meter = gateway.meter
-    return run.reread()
+    run.index, run.meter = writer.index, gateway.meter
+    return run
 
 
 def resume(
@@ -373,8 +374,10 @@ def _diverged(run: Recording, mismatch: Mismatch, secrets: Secrets) -> Diverged:
         "as a clock or a file. Restore the code, or keep the change and the paid replies with "
         "`simledger fork`."
     )
-    message = f"{run.name} diverges {describe(mismatch)}{cause}\nNo model was called. {advice}"
-    return Diverged(secrets.redact_message(message))
+    reason = secrets.redact_message(f"{run.name} diverges {describe(mismatch)}{cause}")
+    error = Diverged(f"{reason}\nNo model was called. {advice}")
+    error.reason = reason
+    return error
 
 
 def _changed(run: Recording, difference: Diverged) -> str:

@@ -56,7 +56,7 @@ class Program(Scenario):
 
 
 class ProgramJob(Job):
-    can_run_twice: ClassVar[bool] = False  # running the command has effects of its own
+    can_check_fork: ClassVar[bool] = False  # running the command has effects of its own
 
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
         from simledger.programs.session import Session

@@ -95,8 +95,10 @@ def perform(task: CellTask, limits: "Limits", report: Report) -> Outcome:
         return Outcome("failed", f"{_one_line(error)} See error.txt beside its log.")
     except OverBudget as error:
         return Outcome("over budget", _one_line(error))
-    except (Diverged, UndeclaredEffect) as error:
-        return Outcome("changed" if isinstance(error, Diverged) else "stopped", str(error))
+    except Diverged as error:  # after a check, the sweep gives its own advice
+        return Outcome("changed", error.reason if task.check_only and error.reason else str(error))
+    except UndeclaredEffect as error:
+        return Outcome("stopped", str(error))
     except SimledgerError as error:
         return Outcome("stopped", _one_line(error))
     except KeyboardInterrupt:

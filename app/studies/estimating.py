@@ -1,4 +1,4 @@
-"""The dry run: each condition is usages once with the rule-based players, and priced."""
+"""The dry run: each condition is played once by the rule-based players, and priced."""
 
 import math
 from collections import Counter, defaultdict
@@ -57,7 +57,7 @@ class ConditionEstimate(Cost):
     model: str
     seeds: list[int]
     runs: list[str]
-    problem: str | None = None  # why it could not be usages
+    problem: str | None = None  # why it has no estimate
 
 
 class Estimate(Cost):

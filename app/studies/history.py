@@ -135,10 +135,10 @@ def check_finished(plan: Plan, store: Store, executor: "Executor", options: Opti
         outcome, source = future.result(), task.setup.source
         if outcome.kind == "changed":
             code = source.path if source else f"The code of {plan.scenario.name}"
-            difference = (outcome.problem or "").partition("\nNo model was called")[0]
             raise BadInput(
-                f"{code} has changed what {task.run} would log. {difference}\nNothing was run. "
-                f"Undo the change, or keep the paid replies with --name NEW --reuse {plan.name}."
+                f"{code} has changed what {task.run} would log. {outcome.problem}\n"
+                "Nothing was run. Undo the change, or keep the paid replies with "
+                f"--name NEW --reuse {plan.name}."
             )
         if outcome.kind != "finished":
             raise BadInput(f"{task.run} could not be checked. {outcome.problem} Nothing was run.")

@@ -196,9 +196,8 @@ def _prepare(
     spent |= {name: store.open(name).spent for name in manifest.retired}
     # A study that stops early then has every condition under its first seeds, ready to pair.
     turn = {seed: n for n, seed in enumerate(dict.fromkeys(cell.seed for cell in manifest.cells))}
-    had_problems = (
-        folder.account().problems
-    )  # these go last, or they could hold up the rest for ever
+    # Cells that had a problem go last, or they could hold up the rest for ever.
+    had_problems = folder.account().problems
     cells = sorted([*todo, *retried], key=lambda cell: (cell.run in had_problems, turn[cell.seed]))
     return cells, Progress(len(manifest.cells), finished, len(failed) - len(retried)), spent
 

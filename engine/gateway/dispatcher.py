@@ -107,7 +107,8 @@ class Dispatcher:
         self._is_woken = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: set[asyncio.Task[Any]] = set()  # those that are not being paid for now
-        self._rates_in_flight: dict[RequestId, tuple[Client, object]] = {}  # as each was reserved
+        # The calls in flight, by their client and the rates at which they were reserved.
+        self._reserved_at: dict[tuple[Client, Hashable], set[RequestId]] = {}
         self._call_ended = asyncio.Event()
         self._failure: BaseException | None = None
         self._next_sync: asyncio.TimerHandle | None = None
@@ -267,7 +268,7 @@ class Dispatcher:
                 return claim, *grant
             if self._claim(request, route).usd <= claim.usd and not self._is_underreserved():
                 if client:
-                    self._rates_in_flight[request.id] = client, client.rates
+                    self._reserved_at.setdefault((client, client.rates), set()).add(request.id)
                 return claim, *grant
             self._limits.settle(request.id, None)
             while self._is_underreserved():
@@ -275,7 +276,8 @@ class Dispatcher:
                 await self._unless_stopped(self._call_ended.wait())
 
     def _is_underreserved(self) -> bool:
-        return any(client.rates != rates for client, rates in self._rates_in_flight.values())
+        groups = self._reserved_at.items()
+        return any(calls and client.rates != rates for (client, rates), calls in groups)
 
     async def _send(
         self, request: ModelRequest, route: Route, cap: int | None
@@ -404,7 +406,8 @@ class Dispatcher:
         entry = Entry(*request.id, step, 0.0 if step == "failed" else usd, receipt)
         self._write(entry.holding(request.logged_as, response) if response else entry)
         self._limits.settle(request.id, None if step == "failed" else usd)
-        self._rates_in_flight.pop(request.id, None)
+        for calls in self._reserved_at.values():
+            calls.discard(request.id)
         self._call_ended.set()
         if receipt:
             self._meter.add_cost(receipt.usd)

@@ -157,9 +157,8 @@ class Episodes(Projection, name="episodes"):
         self.transcripts: dict[str, Transcript] = {}
         self.training_scores: dict[int, float | None] = {}  # of each episode's last attempt
         self.evaluations: list[TeamEvaluated] = []
-        self._failures: dict[
-            str | None, Transcript
-        ] = {}  # the latest of each actor; None: the team's
+        # The latest of each actor, and under None the team's.
+        self._failures: dict[str | None, Transcript] = {}
 
     @on(EpisodeStarted)
     def started(self, record: Record[EpisodeStarted]) -> None:

@@ -66,9 +66,8 @@ def policies(run: Recording) -> Any:
         {"guide": name, "type": private, "action": action}
         for first in (each.data for each in measured[:1])
         for name, actions in (("equilibrium", first.equilibrium), ("first policy", first.actions))
-        for private, action in zip(
-            first.types, actions, strict=False
-        )  # there may be no equilibrium
+        # There may be no equilibrium, and so no actions.
+        for private, action in zip(first.types, actions, strict=False)
     ]
     market = MARKETS.get(run.started.config.get("market", ""))
     axes = (
