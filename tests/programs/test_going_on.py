@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from fake_apis import any_api
+from shop import prompts_of
 
 import simledger
 from simledger import BadInput, Diverged, Stopped
@@ -35,10 +36,6 @@ BOARD = """
 
 def seqs_of(run):
     return [row["seq"] for row in run.sql("SELECT seq FROM calls ORDER BY seq")]
-
-
-def prompts_at(server):
-    return [request["messages"][-1]["content"] for request in server.requests]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
@@ -70,7 +67,7 @@ def test_an_ended_recording_leaves_no_process_and_resumes(number, program, count
     Path("go").touch()
     simledger.resume("town-1", command=command, base_url=counting.url)
     assert [line[:5] for line in printed()] == ["r1 r2", "r3"]
-    assert prompts_at(counting) == ["a", "b", "c"]
+    assert prompts_of(counting.requests) == ["a", "b", "c"]
 
 
 def test_a_program_killed_with_calls_in_flight_buys_none_twice(program, serve, printed):
@@ -167,7 +164,7 @@ def test_a_fork_with_a_reply_buys_only_what_follows(chain, counting, printed):
     reply = (seqs_of(parent)[1], "mine")
     fork = simledger.fork(parent, command=chain, reply=reply, base_url=counting.url)
     assert printed() == ["r1", "mine", "r5", "r6"]
-    assert prompts_at(counting)[4:] == ["2 after mine", "3 after r5"]
+    assert prompts_of(counting.requests)[4:] == ["2 after mine", "3 after r5"]
     simledger.replay(fork, command=chain)
     assert printed() == ["r1", "mine", "r5", "r6"]
     assert simledger.verify(fork).ok

@@ -14,7 +14,6 @@ from simledger import Diverged, Stopped
 from simledger.programs import session
 
 HELLO = [{"role": "user", "content": "héllo"}]
-SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}}
 BODIES = {
     "chat/completions": {"messages": HELLO, "stream_options": {"include_usage": True}},
     "responses": {"input": "héllo"},

@@ -5,6 +5,7 @@ import json
 import pytest
 from fake_server import error
 from pydantic import BaseModel
+from raw_logs import of_type
 
 from simledger import UnusableReply, scenario
 from simledger.engine.gateway.providers import PROVIDERS
@@ -70,4 +71,4 @@ def number_in(request):
 
 
 def calls_in(run):
-    return [json.loads(line)["data"] for line in run.path.open() if '"type":"llm.called"' in line]
+    return [event["data"] for event in of_type(run.path, "llm.called")]
