@@ -42,8 +42,8 @@ def seqs_of(run):
 def test_an_ended_recording_leaves_no_process_and_resumes(number, program, counting, printed, ends):
     command = program("""
         import time
-        print(ask("a"), ask("b"), os.getpid(), flush=True)
-        try:
+        try:  # the signal can come as soon as the line is printed
+            print(ask("a"), ask("b"), os.getpid(), flush=True)
             while not os.path.exists("go"):
                 time.sleep(0.01)
         except KeyboardInterrupt:
