@@ -41,7 +41,7 @@ from simledger.registry import (
 )
 from simledger.replay import labels, runner
 from simledger.replay.checks import Verification, verify_run
-from simledger.replay.comparison import Comparison, WhatIf, compare
+from simledger.replay.comparison import Comparison, WhatIf, check_same_answers, compare
 from simledger.replay.decisions import decision_behind, reversal_of
 from simledger.replay.explanation import Explanation, Section
 from simledger.replay.forks import Changes, Fork, ForkEstimate
@@ -273,6 +273,7 @@ def what_if(
     name: str | None = None,
     scenario: ScenarioName | None = None,
     model: Models | None = None,
+    embedder: Embedder | None = None,
     command: Sequence[str] | None = None,
     workers: int | None = None,
     cluster: Any = None,
@@ -298,7 +299,7 @@ def what_if(
             )
         found, progress = scenario_of(parent, scenario), options.pop("progress", None)
         given, parent = Options(**options), with_projections(parent, found)
-        chosen = (subject, reply, samples, measure, by_role(model), name)
+        chosen = (subject, reply, samples, measure, _by_role(model, embedder), name)
         given = replace(given, prices={**(parent.metadata or Metadata()).prices, **given.prices})
         plan = plan_what_if(parent, found, *chosen, given, is_dry_run=dry_run)
         if dry_run:
@@ -316,6 +317,7 @@ def what_if(
         name=name or runs.free_name(f"{parent.name}-what-if"),
         scenario=found,
         model=model,
+        embedder=embedder,
         store=runs.path,
         dry_run=dry_run,
         **({"flip": seq} if reply is None else {"reply": (seq, reply)}),
@@ -323,6 +325,7 @@ def what_if(
     )
     if dry_run:
         return other
+    check_same_answers(parent, other)
     # After the fork, which must find any state that the effects keep just as the parent did.
     if not parent.started.is_program:
         given = replace(Options(**options), max_calls=None, budget=None)

@@ -1,14 +1,17 @@
 """`diff`: how two runs were set up, where they part, and what came of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
+from simledger.engine.gateway.models import models_in
 from simledger.engine.gateway.options import Meter
 from simledger.events.chain import without_hash
+from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import plain
+from simledger.events.errors import Diverged
 from simledger.projections.projection import Projection
 from simledger.replay.differences import changed_leaves, line_diff
 from simledger.replay.recording import Recording
@@ -63,6 +66,30 @@ def first_difference(a: Recording, b: Recording) -> tuple[int | None, str]:
         if without_hash(left) != without_hash(right):
             return seq, line_diff(left, right)
     return None, ""
+
+
+def check_same_answers(parent: Recording, fork: Recording) -> None:
+    """A fork asks a plain function again, and a new answer would pass for a what-if's effect."""
+    before = {request: answer for _, request, answer in _answers_of_plain_functions(parent)}
+    for seq, request, answer in _answers_of_plain_functions(fork):
+        if before.get(request, answer) != answer:
+            raise Diverged(
+                f"At event {seq}, {request[0]} gave another answer to a request that "
+                f"{parent.name} also made. It has changed or it is random, so one fork could not "
+                "tell that from the change that you ask about. Pass samples=N, which runs both "
+                f"arms with the function as it is now. The fork is kept as {fork.name}."
+            )
+
+
+def _answers_of_plain_functions(run: Recording) -> Iterator[tuple[int, tuple[str, str, int], Any]]:
+    """Each answer's seq, its model, request and sample, and what it says."""
+    names = {model.name for model in models_in(run.started).values() if model.is_plain_function}
+    for record in run.events(LlmCalled, TextEmbedded) if names else ():
+        if isinstance(data := record.data, LlmCalled | TextEmbedded) and data.model in names:
+            # A tool call's id is left out, since it may be drawn anew each time.
+            tools = [call.get("function") for call in getattr(data, "tool_calls", ())]
+            answer = data.packed if isinstance(data, TextEmbedded) else (data.text, tools)
+            yield record.seq, (data.model, data.request, data.sample), answer
 
 
 def _settings(run: Recording) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.models import GivenModel, models_text
+from simledger.engine.gateway.models import Embedder, GivenModel, models_text
 from simledger.engine.gateway.options import Options
 from simledger.engine.global_random import derive_seed
 from simledger.events.core import LlmCalled
@@ -108,7 +108,7 @@ def plan_what_if(
     reply: str | None,
     samples: int,
     measures: defined.Measures | None,
-    models: Mapping[str, GivenModel],
+    models: Mapping[str, GivenModel | Embedder],
     name: str | None,
     options: Options,
     *,

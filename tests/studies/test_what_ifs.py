@@ -195,3 +195,38 @@ def test_an_edit_to_the_code_never_passes_for_the_effect_of_a_decision(edited):
     factors[edited] = 100
     with pytest.raises(simledger.Diverged, match="could not tell that change"):
         simledger.what_if(run, "x")
+
+
+@simledger.scenario
+async def ignoring_its_decision(run):
+    run.decide("bonus", "x", True)
+    reply = await run.chat("How many?", parse=int)
+    embedded = await run.embed("a text")
+    return {"total": reply.value * float(embedded.vector[0])}
+
+
+@pytest.mark.parametrize("edited", ["model", "async model", "embedder"])
+def test_a_plain_functions_new_answer_never_passes_for_the_effect_of_a_decision(edited):
+    answers, asked = {"model": 1, "async model": 1, "embedder": 1}, []
+
+    def plain(request):
+        asked.append(request)
+        return str(answers["model"])
+
+    async def concurrent(request):
+        asked.append(request)
+        return str(answers["async model"])
+
+    def embed(text):
+        return [answers["embedder"], 1]
+
+    model = concurrent if edited == "async model" else plain
+    models = {"model": model, "embedder": embed}
+    run = simledger.record(ignoring_its_decision, **models)
+    assert simledger.what_if(run, "x", **models).comparison.results == {}
+    answers[edited] = 100
+    with pytest.raises(simledger.Diverged, match=r"(?s)another answer.*samples=.*kept as b"):
+        simledger.what_if(run, "x", name="b", **models)
+    assert simledger.load("b").ending == "finished"
+    assert len(asked) == 3, "the check itself asks nothing"
+    assert simledger.what_if(run, "x", samples=6, **models).effects["total"].difference == 0
