@@ -100,6 +100,7 @@ class Session:
         self._events_by_key: defaultdict[str, deque[int]] = defaultdict(deque)
         self._results: dict[str, Any] = {}
         self._seen = 0
+        self._tasks_differ = False  # a task has made another's request, as a queue's workers do
         self._status: int | None = None
         self._last: tuple[Incoming, float] | None = None  # the latest reply, and when it went
         self._active_at, self._cpu = time.monotonic(), (0.0, 0.0)
@@ -223,11 +224,14 @@ class Session:
         if step in self._by_step:
             return self._by_step[step]
         tasks = {other.task for other in self._expected.unclaimed[step.key]}
+        # In an unfinished log, a task with no logged call may just not have had its reply yet.
+        has_stand_ins = self._is_whole or self._tasks_differ
+        is_overdue = self._is_overdue(step)
         for pending in self._pending.values():
             is_free = pending.key == step.key and pending.step is None
-            if is_free and (pending.incoming.task not in tasks or self._is_stuck()):
+            if is_free and (is_overdue or (has_stand_ins and pending.incoming.task not in tasks)):
                 return self._claim(pending, step)
-        for later, pending in self._by_step.items() if self._is_stuck() else ():
+        for later, pending in self._by_step.items() if is_overdue else ():
             if pending.key == step.key and not pending.incoming.has_begun:
                 self._expected.unclaimed[step.key].append(later)
                 del self._by_step[later]
@@ -237,6 +241,7 @@ class Session:
     def _claim(self, pending: Pending, step: Step) -> Pending:
         self._expected.unclaimed[step.key].remove(step)
         pending.step, self._by_step[step] = step, pending
+        self._tasks_differ |= pending.incoming.task != step.task
         if pending.incoming.params.get("stream"):
             self._begin_stream(pending, self._expected.response(step).http)
         return pending
@@ -297,14 +302,13 @@ class Session:
     def _send(self, gateway: Gateway) -> None:
         for _ in range(len(self._unsent)):
             pending = self._unsent.popleft()
-            incoming, kept = pending.incoming, self._kept.get(pending.key)
             if pending.step:
                 continue
-            if not kept and self._history:  # nothing new is bought before the branch point
+            incoming, step = pending.incoming, self._take_kept(pending)
+            if not step and self._history:  # nothing new is bought before the branch point
                 self._unsent.append(pending)
                 continue
-            if kept:
-                kept.remove(step := next((s for s in kept if s.task == incoming.task), kept[0]))
+            if step:
                 sample = step.sample
             else:
                 self._parent_order.clear()  # the fork has left its parent's path
@@ -323,6 +327,18 @@ class Session:
                 self._begin_stream(pending, response.http)
                 self._ready.append(pending)
 
+    def _take_kept(self, pending: Pending) -> Step | None:
+        """The journal's call for a request: the same task's, or failing that any equal one."""
+        if not (kept := self._kept.get(pending.key)):
+            return None
+        step = next((each for each in kept if each.task == pending.incoming.task), kept[0])
+        if step in self._history and step.task != pending.incoming.task:
+            if not (self._tasks_differ or self._is_overdue(step)):
+                return None
+            self._tasks_differ = True
+        kept.remove(step)
+        return step
+
     def _next_ready(self) -> Pending | None:
         """A fork keeps to its parent's order for as long as the program allows it."""
         if not self._parent_order or any(h.call and h.call.error for h in self._ready):
@@ -337,12 +353,15 @@ class Session:
             if not self._history:
                 self._parent_order.clear()
             elif self._status is not None or self._idle_s() > (
-                IDLE_TIMEOUT_S * 3 if self._unsent else MAX_HOLD_S
+                IDLE_TIMEOUT_S * 3 if self._has_new_requests() else MAX_HOLD_S
             ):
                 raise Diverged(
                     "The program no longer makes its parent's requests before the branch point."
                 )
         return None
+
+    def _has_new_requests(self) -> bool:
+        return any(not self._kept.get(pending.key) for pending in self._unsent)
 
     # In both stages
 
@@ -486,6 +505,17 @@ class Session:
 
     def _is_stuck(self) -> bool:
         return self._status is not None or self._idle_s() > IDLE_TIMEOUT_S
+
+    def _is_overdue(self, step: Step) -> bool:
+        """Whether to stop waiting for a call's own task, and give its reply to an equal request.
+
+        That task may only be asleep, so the wait is long unless it seems to have other work.
+        """
+        if not self._is_stuck():
+            return False
+        has_other_work = any(each.incoming.task == step.task for each in self._pending.values())
+        is_gone = self._status is not None or self._idle_s() > MAX_HOLD_S / 2
+        return self._tasks_differ or has_other_work or is_gone
 
     def _wait_for_the_end(self) -> None:
         while self._status is None or not self._inbox.empty():

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -242,3 +243,64 @@ def test_a_what_if_takes_the_programs_command(chain, counting, cli):
     assert "The program asked small" in said and "reused 3 replies and asked for 1" in said
     assert counting.requests[-1]["messages"][0]["content"] == "3 after never"
     assert "Leave out --samples" in cli(f"{flags} --samples 6 --", *chain, expect=2).err
+
+
+@pytest.mark.parametrize("how", ["replay", "resume", "fork"])
+def test_a_late_thread_keeps_its_reply_though_another_asks_the_same(
+    how, program, counting, printed
+):
+    command = program("""
+        import threading, time
+        said, has_one = {}, threading.Event()
+        def villager(name):
+            if (name, sys.argv[1]) == ("bo", "in turn"):
+                has_one.wait()
+            if (name, sys.argv[1]) == ("ada", "late"):
+                time.sleep(2)
+            said[name] = ask("Open the meeting.")
+            has_one.set()
+        threads = [threading.Thread(target=villager, args=[name]) for name in ("ada", "bo")]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        print(said["ada"], said["bo"])
+    """)
+    with suppress(Stopped):
+        calls = 2 if how == "replay" else 1
+        simledger.exec([*command, "in turn"], base_url=counting.url, max_calls=calls)
+    late = {"command": [*command, "late"], "base_url": counting.url, "max_calls": 2}
+    if how == "replay":
+        simledger.replay("town-1", command=late["command"])
+    elif how == "resume":
+        simledger.resume("town-1", **late)
+    else:
+        [first] = seqs_of(simledger.load("town-1"))
+        simledger.fork("town-1", reply=(first, "mine"), **late)
+    assert printed()[-1] == ("mine r2" if how == "fork" else "r1 r2")
+    assert len(counting.requests) == 2
+
+
+@pytest.mark.parametrize("how", ["replay", "resume", "fork"])
+def test_another_thread_may_take_over_a_threads_requests(
+    how, program, counting, printed, monkeypatch
+):
+    """As workers do that take their jobs from one queue."""
+    monkeypatch.setattr(session, "MAX_HOLD_S", 4)
+    command = program("""
+        import threading
+        def worker(name):
+            if name == sys.argv[1]:
+                print(*map(ask, "abc"))
+        [threading.Thread(target=worker, args=[name]).start() for name in ("ada", "bo")]
+    """)
+    with suppress(Stopped):
+        calls = 3 if how == "replay" else 2
+        simledger.exec([*command, "ada"], base_url=counting.url, max_calls=calls)
+    other = {"command": [*command, "bo"], "base_url": counting.url, "max_calls": 3}
+    if how == "replay":
+        simledger.replay("town-1", command=other["command"])
+    elif how == "resume":
+        simledger.resume("town-1", **other)
+    else:
+        simledger.fork("town-1", reply=(seqs_of(simledger.load("town-1"))[1], "mine"), **other)
+    assert printed()[-1] == ("r1 mine r3" if how == "fork" else "r1 r2 r3")
+    assert prompts_of(counting.requests) == ["a", "b", "c"]
