@@ -104,7 +104,7 @@ def wrap() -> None:
 def install(namespaces: Iterable[dict[str, Any]] = ()) -> None:
     """Wrap, and fix names from `from random import ...` in the user's code and `namespaces`."""
     wrap()
-    own = [module for name, module in list(sys.modules.items()) if not is_library(name)]
+    own = [module for name, module in sys.modules.copy().items() if not is_library(name)]
     for namespace in (*namespaces, *(getattr(module, "__dict__", {}) for module in own)):
         for name, value in list(namespace.items()):
             if wrapper := _wrappers.get(id(value)):

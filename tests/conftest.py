@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shlex
@@ -14,6 +15,9 @@ from simledger import cli as command_line
 from simledger import definition
 
 ROOT = Path(__file__).parent.parent
+
+# A worker holds thousands of modules, and at the default a tenth of its time goes to walking them.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
