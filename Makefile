@@ -16,7 +16,7 @@ define from_conda_forge
 micromamba create --quiet --yes --prefix $(abspath $(MODELS))/$(1) -c conda-forge '$(2)'
 endef
 
-.PHONY: demo test test-crashes test-live test-lowest lint bench
+.PHONY: demo test test-docs test-crashes test-live test-lowest lint bench
 
 demo: $(UV)
 	$(RUN) --no-dev simledger demo
@@ -24,6 +24,9 @@ demo: $(UV)
 
 test: $(UV)
 	$(RUN) --all-extras pytest $(IN_PARALLEL)
+
+test-docs: $(UV)
+	$(RUN) --all-extras pytest $(IN_PARALLEL) -m examples tests/test_docs.py
 
 test-crashes: $(UV)
 	$(RUN) --all-extras pytest --numprocesses 2 -m crashes tests/test_kills.py
@@ -36,7 +39,7 @@ test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest
 	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct \
 		'.[accelerator,cloudcast,cluster]' --group dev
-	.venv-lowest/bin/pytest $(IN_PARALLEL)
+	.venv-lowest/bin/pytest $(IN_PARALLEL) -m 'not live and not crashes'
 
 lint: $(UV)
 	$(RUN) --all-extras ruff check

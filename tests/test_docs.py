@@ -39,6 +39,7 @@ def examples_of(page):
     return [block for block in blocks if block[1] or block[0] in ("sh", "python")]
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch, serve):
     monkeypatch.setenv("NEAR_URL", serve(any_model).url)
