@@ -256,9 +256,9 @@ class Session:
             self._diverge(f"ends with status {self._status} before that", step.seq)
         if self._pending and self._idle_s() > MAX_HOLD_S:
             waits = f"does not make that request, and waits {MAX_HOLD_S:.0f} s for other replies"
-            strange = (h for h in self._unsent if not self._expected.unclaimed.get(h.key))
-            if pending := next((pending for pending in strange if pending.step is None), None):
-                self._refuse_request(pending.incoming)
+            for pending in self._unsent:
+                if pending.step is None and not self._expected.unclaimed.get(pending.key):
+                    self._refuse_request(pending.incoming)
             self._diverge(waits, step.seq)
         self._take()
 
@@ -341,7 +341,7 @@ class Session:
 
     def _next_ready(self) -> Pending | None:
         """A fork keeps to its parent's order for as long as the program allows it."""
-        if not self._parent_order or any(h.call and h.call.error for h in self._ready):
+        if not self._parent_order or any(p.call and p.call.error for p in self._ready):
             return self._ready.popleft() if self._ready else None
         step = self._parent_order[0]
         pending = self._by_call.get((step.key, step.sample))
@@ -419,7 +419,7 @@ class Session:
                 del self._pending[id(pending)], self._by_step[step]  # it is in the log already
         elif not self._is_whole:
             self._unsent.append(pending)
-        elif len(logged) < sum(h.key == key and h.step is None for h in self._pending.values()):
+        elif len(logged) < sum(p.key == key and p.step is None for p in self._pending.values()):
             self._refuse_request(incoming)
 
     def _request(
@@ -519,7 +519,7 @@ class Session:
 
     def _wait_for_the_end(self) -> None:
         while self._status is None or not self._inbox.empty():
-            if self._unsent and not self._gateway and any(h.step is None for h in self._unsent):
+            if self._unsent and not self._gateway and any(p.step is None for p in self._unsent):
                 self._writer.halt(Mismatch(None, "asks for more than an unfinished log has"))
             self._take()
 

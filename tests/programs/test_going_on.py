@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -245,6 +244,22 @@ def test_a_what_if_takes_the_programs_command(chain, counting, cli):
     assert "Leave out --samples" in cli(f"{flags} --samples 6 --", *chain, expect=2).err
 
 
+def record_and_run_again(how, recorded, again, server, calls):
+    """Unless it is replayed, the recording stops a call short. A fork replaces its last reply."""
+    if how == "replay":
+        simledger.replay(simledger.exec(recorded, base_url=server.url), command=again)
+        return
+    with pytest.raises(Stopped):
+        simledger.exec(recorded, base_url=server.url, max_calls=calls - 1)
+    seqs = seqs_of(simledger.load("town-1"))
+    assert len(seqs) == calls - 1
+    options = {"command": again, "base_url": server.url, "max_calls": calls}
+    if how == "resume":
+        simledger.resume("town-1", **options)
+    else:
+        simledger.fork("town-1", reply=(seqs[-1], "mine"), **options)
+
+
 @pytest.mark.parametrize("how", ["replay", "resume", "fork"])
 def test_a_late_thread_keeps_its_reply_though_another_asks_the_same(
     how, program, counting, printed
@@ -264,17 +279,7 @@ def test_a_late_thread_keeps_its_reply_though_another_asks_the_same(
         [thread.join() for thread in threads]
         print(said["ada"], said["bo"])
     """)
-    with suppress(Stopped):
-        calls = 2 if how == "replay" else 1
-        simledger.exec([*command, "in turn"], base_url=counting.url, max_calls=calls)
-    late = {"command": [*command, "late"], "base_url": counting.url, "max_calls": 2}
-    if how == "replay":
-        simledger.replay("town-1", command=late["command"])
-    elif how == "resume":
-        simledger.resume("town-1", **late)
-    else:
-        [first] = seqs_of(simledger.load("town-1"))
-        simledger.fork("town-1", reply=(first, "mine"), **late)
+    record_and_run_again(how, [*command, "in turn"], [*command, "late"], counting, calls=2)
     assert printed()[-1] == ("mine r2" if how == "fork" else "r1 r2")
     assert len(counting.requests) == 2
 
@@ -292,15 +297,6 @@ def test_another_thread_may_take_over_a_threads_requests(
                 print(*map(ask, "abc"))
         [threading.Thread(target=worker, args=[name]).start() for name in ("ada", "bo")]
     """)
-    with suppress(Stopped):
-        calls = 3 if how == "replay" else 2
-        simledger.exec([*command, "ada"], base_url=counting.url, max_calls=calls)
-    other = {"command": [*command, "bo"], "base_url": counting.url, "max_calls": 3}
-    if how == "replay":
-        simledger.replay("town-1", command=other["command"])
-    elif how == "resume":
-        simledger.resume("town-1", **other)
-    else:
-        simledger.fork("town-1", reply=(seqs_of(simledger.load("town-1"))[1], "mine"), **other)
+    record_and_run_again(how, [*command, "ada"], [*command, "bo"], counting, calls=3)
     assert printed()[-1] == ("r1 mine r3" if how == "fork" else "r1 r2 r3")
     assert prompts_of(counting.requests) == ["a", "b", "c"]
