@@ -9,16 +9,20 @@ import pytest
 
 from simledger import BadInput, Stopped, sweep, verify_study
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 
 @pytest.fixture
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, monkeypatch):
     """Gives the scheduler's address, and its workers by the key that each has."""
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(
-        n_workers=0, scheduler_kwargs={"dashboard": False}, **local
-    ) as up:
+    # Dask's profiler can deadlock Python 3.11 when a thread starts (CPython's gh-106883).
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "False")
+    with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),
+        distributed.LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **local) as up,
+    ):
         command = [sys.executable, "-m", "dask", "worker", up.scheduler_address, "--no-nanny"]
         command += ["--nthreads", "1", "--host", "127.0.0.1", "--no-dashboard"]
         command += ["--dashboard-address", "127.0.0.1:0", "--local-directory", "."]
