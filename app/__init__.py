@@ -4,10 +4,10 @@ from simledger import api, labelling, notebooks, reporting, studies
 from simledger.definition import Demo, Scenario, scenario
 from simledger.engine.config import InputFile
 from simledger.engine.gates import Candidate, Gate
-from simledger.engine.gateway.models import Model
-from simledger.engine.gateway.requests import Request, Response
+from simledger.engine.models import Model
 from simledger.engine.random import Stream
 from simledger.engine.replies import EffectFailed, Embedding, Reply, Result, UnusableReply
+from simledger.engine.requests import Request, Response
 from simledger.engine.run import Run, Verdict
 from simledger.events.core import EffectRan, LlmCalled, TextEmbedded
 from simledger.events.errors import (
@@ -18,6 +18,7 @@ from simledger.events.errors import (
     ScenarioFailed,
     SimledgerError,
     Stopped,
+    option,
 )
 from simledger.events.event import Event, Record
 from simledger.events.learning import (
@@ -39,7 +40,6 @@ from simledger.events.shared import (
     MoneyTransferred,
     PairEvaluated,
 )
-from simledger.keywords import with_keywords
 from simledger.programs.inside import actor, emit, result, transfer
 from simledger.projections import portable
 from simledger.projections.latents import Latents
@@ -54,27 +54,27 @@ from simledger.replay.explanation import Explanation, Section
 from simledger.replay.recording import Recording
 from simledger.studies import Study
 
-record = with_keywords(api.record)
-resume = with_keywords(api.resume)
-exec = with_keywords(api.exec_)
-fork = with_keywords(api.fork)
-load = with_keywords(api.load)
-verify = with_keywords(api.verify)
-state = with_keywords(api.state)
-why = with_keywords(api.why)
-diff = with_keywords(api.diff)
-what_if = with_keywords(api.what_if)
-pack = with_keywords(api.pack)
-sql = with_keywords(api.sql)
-label = with_keywords(labelling.label)
-sweep = with_keywords(studies.sweep)
-estimate = with_keywords(studies.estimate)
-load_study = with_keywords(studies.load_study)
-replay_study = with_keywords(studies.replay_study)
-verify_study = with_keywords(studies.verify_study)
-report = with_keywords(reporting.report)
-save_figures = with_keywords(reporting.save_figures)
-replay = with_keywords(api.replay)  # takes the name from the subpackage, which is loaded by now
+record = api.record
+resume = api.resume
+exec = api.exec_
+fork = api.fork
+load = api.load
+verify = api.verify
+state = api.state
+why = api.why
+diff = api.diff
+what_if = api.what_if
+pack = api.pack
+sql = api.sql
+label = labelling.label
+sweep = studies.sweep
+estimate = studies.estimate
+load_study = studies.load_study
+replay_study = studies.replay_study
+verify_study = studies.verify_study
+report = reporting.report
+save_figures = reporting.save_figures
+replay = api.replay  # takes the name from the subpackage, which is loaded by now
 
 notebooks.install()
 
@@ -143,6 +143,7 @@ __all__ = [
     "load",
     "load_study",
     "on",
+    "option",
     "pack",
     "portable",
     "record",

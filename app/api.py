@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.embedders import LEXICAL
-from simledger.engine.gateway.models import (
+from simledger.engine.embedders import LEXICAL
+from simledger.engine.gateway import Router, check_shared_options
+from simledger.engine.models import (
     MAX_CONCURRENCY,
     Embedder,
     GivenModel,
@@ -20,17 +21,18 @@ from simledger.engine.gateway.models import (
     by_role,
     models_in,
 )
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.requests import EMBEDDER
-from simledger.engine.gateway.routing import Router, check_shared_options
+from simledger.engine.options import Options
+from simledger.engine.requests import EMBEDDER
+from simledger.events import errors
 from simledger.events.core import PROGRAM, Order
 from simledger.events.encoding import plain
-from simledger.events.errors import BadInput, Diverged, unknown
+from simledger.events.errors import BadInput, Diverged, option, unknown
 from simledger.programs.command import Command
 from simledger.programs.program import Program, comparing_outputs, models_for
 from simledger.projections.rows import Rows
 from simledger.registry import (
     PACKED,
+    Runnable,
     ScenarioName,
     available_scenario,
     find,
@@ -44,8 +46,8 @@ from simledger.replay.checks import Verification, verify_run
 from simledger.replay.comparison import Comparison, WhatIf, check_same_answers, compare
 from simledger.replay.decisions import decision_behind, reversal_of
 from simledger.replay.explanation import Explanation, Section
+from simledger.replay.folders import Metadata
 from simledger.replay.forks import Changes, Fork, ForkEstimate
-from simledger.replay.metadata import Metadata
 from simledger.replay.pack import STUDY_SUFFIX, SUFFIX, write_pack
 from simledger.replay.planning import job_of, new_job
 from simledger.replay.recording import Recording
@@ -84,14 +86,26 @@ def record(
     `model` is a name, a `Model`, a function, or a dict of those by role.
     """
     refuse_while_loading()
-    found, runs = find(scenario), Store(store)
-    name = runs.free_name(found.name) if name is None else name
-    runs.check_free(name)
+    found = find(scenario)
     router = Router.of(by_role(model), embedder, Options(**options))
-    job = new_job(found, [dict(config or {})], seed, order, router)
+    return _start(found, dict(config or {}), seed, order, router, Store(store), name)
+
+
+def _start(
+    code: Runnable,
+    config: dict[str, Any],
+    seed: int,
+    order: Order,
+    router: Router,
+    runs: Store,
+    name: str | None,
+) -> Recording:
+    name = runs.free_name(code.name) if name is None else name
+    runs.check_free(name)
+    job = new_job(code, [config], seed, order, router)
     check_shared_options([router], router.options)
-    ended = runner.record(runs, name, job, router, Metadata(source=found.source))
-    return with_projections(ended, found)
+    ended = runner.record(runs, name, job, router, Metadata(source=code.source))
+    return with_projections(ended, code)
 
 
 def exec_(
@@ -108,18 +122,15 @@ def exec_(
 
     With no `seed`, one is drawn, so that two runs do not share their ids and shuffles.
     """
-    program = Program.of(Command.of(command, output))
+    program = Program(command=Command.of(command, output))
     stem = next((Path(part).stem for part in program.command.arguments[1:] if "." in part), "")
     options.setdefault("concurrency", MAX_CONCURRENCY)  # the program sets its own pace
-    return record(
-        program,
-        seed=secrets.randbelow(2**31) if seed is None else seed,
-        model=models_for(by_role(model), Options(**options)),
-        embedder=LEXICAL,
-        store=store,
-        name=name or Store(store).free_name(stem if is_name(stem) else PROGRAM),
-        **options,
-    )
+    refuse_while_loading()
+    given, runs = Options(**options), Store(store)
+    router = Router.of(models_for(by_role(model), given), LEXICAL, given)
+    name = name or runs.free_name(stem if is_name(stem) else PROGRAM)
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    return _start(program, {}, seed, "arrival", router, runs, name)
 
 
 def resume(
@@ -233,7 +244,9 @@ def state(
     found, why_not = own_projections(recorded, scenario, projection)
     known = projections_of(found)
     if projection not in known:
-        raise BadInput(f"{unknown('projection', projection, known)} {why_not or ''}".strip())
+        raise BadInput(
+            str(unknown("projection", projection, known)) + (" " + why_not if why_not else "")
+        )
     return plain(recorded.view(known[projection], at).state())
 
 
@@ -250,7 +263,7 @@ def why(
     explanation = explain(recorded, seq_of(recorded, subject), found.explanations if found else {})
     if why_not is None:
         return explanation
-    skipped = Section("Skipped", f"The scenario's own explanations were not used. {why_not}")
+    skipped = Section("Skipped", "The scenario's own explanations were not used. " + why_not)
     return msgspec.structs.replace(explanation, sections=[*explanation.sections, skipped])
 
 
@@ -295,7 +308,9 @@ def what_if(
         if parent.started.is_program:
             raise BadInput(
                 f"{parent.name} is a recorded program, whose random draws cannot be seeded anew "
-                "from one event on. Leave out --samples, for one alternative history."
+                "from one event on. Leave out "
+                + option("samples")
+                + ", for one alternative history."
             )
         found, progress = scenario_of(parent, scenario), options.pop("progress", None)
         given, parent = Options(**options), with_projections(parent, found)
@@ -306,16 +321,21 @@ def what_if(
             return estimate_plan(plan, runs, given, workers, False)
         return Effects.of(run_plan(plan, runs, given, workers, cluster, False, progress))
     if subject is None or measure is not None:
-        raise BadInput("One fork cannot rank or measure. Give a subject alone, or add --samples N.")
+        raise BadInput(
+            "One fork cannot rank or measure. Give a subject alone, or add "
+            + option("samples", blank="N")
+            + "."
+        )
     seq = seq_of(parent, subject)
     seq = seq if reply is not None else decision_behind(parent, seq).seq
-    found = _code_of(parent, scenario, command, (), options)
+    code = _code_of(parent, scenario, command, (), options)
     if not dry_run:
-        _check_unchanged(parent, found, None)
+        _check_unchanged(parent, code, None)
     other = fork(
         parent,
         name=name or runs.free_name(f"{parent.name}-what-if"),
-        scenario=found,
+        scenario=code if isinstance(code, Scenario) else None,
+        command=command,
         model=model,
         embedder=embedder,
         store=runs.path,
@@ -329,11 +349,11 @@ def what_if(
     # After the fork, which must find any state that the effects keep just as the parent did.
     if not parent.started.is_program:
         given = replace(Options(**options), max_calls=None, budget=None)
-        _check_unchanged(parent, found, Router(models_in(parent.started), given))
+        _check_unchanged(parent, code, Router(models_in(parent.started), given))
     return WhatIf.of(reversal_of(parent, seq, reply), other, diff(parent, other, scenario=scenario))
 
 
-def _check_unchanged(parent: Recording, code: Scenario, router: Router | None) -> None:
+def _check_unchanged(parent: Recording, code: Runnable, router: Router | None) -> None:
     """A what-if compares its fork with the parent, so an edit to the code would pass for an effect.
 
     With a router, the rules and the rerun=True effects are checked too.
@@ -346,7 +366,7 @@ def _check_unchanged(parent: Recording, code: Scenario, router: Router | None) -
         raise Diverged(
             f"{difference}\nThe code no longer makes {parent.name}, so a what-if could not tell "
             "that change from the one that you ask about. Restore the code, or ask about a new "
-            "run made with `simledger fork`."
+            "run made with " + errors.command("fork") + "."
         ) from None
 
 
@@ -364,7 +384,11 @@ def pack(
     subject = open_run_or_study(run, store)
     path = Path(out or subject.name + (STUDY_SUFFIX if isinstance(subject, Study) else SUFFIX))
     if path.exists():
-        raise BadInput(f"{path} exists, and may be another run. Choose another file with --out.")
+        raise BadInput(
+            f"{path} exists, and may be another run. Choose another file with "
+            + option("out")
+            + "."
+        )
     check_output(path)
     if isinstance(subject, Study):
         write_study_pack(subject, path, source if isinstance(source, bool) else Path(source))
@@ -424,15 +448,15 @@ def _code_of(
     command: Any,
     output: Any,
     options: dict[str, Any],
-) -> Scenario:
+) -> Runnable:
     if not command and output:
-        raise BadInput("--output is for a recorded program. Give its command too.")
+        raise BadInput(option("output") + " is for a recorded program. Give its command too.")
     if not command:
         return scenario_of(run, scenario)
     if not run.started.is_program:
         raise BadInput(f"{run.name} is a run of a scenario, so it takes no command.")
     options.setdefault("concurrency", MAX_CONCURRENCY)
-    return Program.of(Command.of(command, output), list(run.started.config))
+    return Program(command=Command.of(command, output), settings=list(run.started.config))
 
 
 def _by_role(model: Models | None, embedder: Embedder | None) -> dict[str, GivenModel | Embedder]:

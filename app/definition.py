@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from simledger.engine.execute import ScenarioCode
-from simledger.engine.gateway.models import ModelFunction
+from simledger.engine.models import ModelFunction
 from simledger.events.event import Event
 from simledger.projections.projection import Projection
 from simledger.replay.checks import Invariant
 from simledger.replay.explanation import Explainer
-from simledger.replay.metadata import Source
+from simledger.replay.folders import Source
 from simledger.replay.recording import Recording
 from simledger.sources import source_of
 
@@ -48,7 +48,7 @@ class Scenario(ScenarioCode):
         return f"<Scenario {self.name}, version {self.version}>"
 
 
-class Options(TypedDict, total=False):
+class Parts(TypedDict, total=False):
     name: str
     version: int
     rules: ModelFunction
@@ -70,13 +70,13 @@ defined: dict[str, Scenario] = {}
 @overload
 def scenario(function: ScenarioFunction, /) -> Scenario: ...
 @overload
-def scenario(**options: Unpack[Options]) -> Callable[[ScenarioFunction], Scenario]: ...
+def scenario(**options: Unpack[Parts]) -> Callable[[ScenarioFunction], Scenario]: ...
 def scenario(
-    function: ScenarioFunction | None = None, /, **options: Unpack[Options]
+    function: ScenarioFunction | None = None, /, **options: Unpack[Parts]
 ) -> Scenario | Callable[[ScenarioFunction], Scenario]:
     """Make a scenario of `async def name(run, config)`. What it returns is the run's results.
 
-    `rules` answers for `--model rules`, and `rules_defaults` are settings that suit it alone.
+    `rules` answers for the model `rules`, and `rules_defaults` are settings that suit it alone.
     `roles` lists the roles that may have a model of their own. Raise `version` whenever a change
     makes the scenario log other events. For pages and reports, `money_unit` names what transfers
     count, and `settings_in_force` gives the values that a run used for settings left unset.
@@ -85,7 +85,7 @@ def scenario(
     def define(function: ScenarioFunction) -> Scenario:
         if not iscoroutinefunction(function):
             raise TypeError(f"A scenario is an `async def`, and {function.__name__} is not.")
-        named: Options = {"name": function.__name__, **options}
+        named: Parts = {"name": function.__name__, **options}
         source = source_of(function, [kind.name for kind in options.get("projections", ())])
         made = Scenario(function=function, source=source, **named)
         defined[made.name] = made

@@ -11,11 +11,11 @@ import msgspec
 
 from simledger import api
 from simledger.engine.config import MAX_FILE_BYTES, InputFile
-from simledger.engine.gateway.models import GivenModel, models_in
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.requests import DEFAULT_ROLE
-from simledger.engine.gateway.routing import Router
-from simledger.events.errors import BadInput, unknown
+from simledger.engine.gateway import Router
+from simledger.engine.models import GivenModel, models_in
+from simledger.engine.options import Options
+from simledger.engine.requests import DEFAULT_ROLE
+from simledger.events.errors import BadInput, option, unknown
 from simledger.replay.labels import MARK, SCENARIO, Labelling, label_rows, labellings_of
 from simledger.replay.recording import Recording
 from simledger.replay.store import RunName, Store, StorePath, is_name
@@ -89,7 +89,7 @@ def label(
     if not is_name(name) or len(name) > _MAX_NAME_LENGTH or "'" in name:
         raise BadInput(f"{name!r} cannot name a label. Give a short word, like threat.")
     if not ask.strip():
-        raise BadInput("The question is blank. Give one with --ask TEXT.")
+        raise BadInput("The question is blank. Give one with " + option("ask", blank="TEXT") + ".")
     choices, show = _listed(choices, "choices"), _listed(show, "show")
     if len(choices) == 1:
         raise BadInput("Give two or more choices, with commas between them, like yes,no.")
@@ -102,7 +102,7 @@ def label(
         if each.settings | settings != each.settings or not _is_by(each, model, options):
             raise BadInput(
                 f"These calls already have a label {name!r}, from another question or model. "
-                "Choose another with --name."
+                "Choose another with " + option("name") + "."
             )
     new = [each for each in runs if not any(e.covers(each) for e in earlier)]
     # A condition may be random, so it is not asked again about runs that it has chosen from.
@@ -140,7 +140,7 @@ def label(
 def _listed(given: Sequence[str] | str, what: str) -> list[str]:
     items = [item.strip() for item in (given.split(",") if isinstance(given, str) else given)]
     if len({item.casefold() for item in items}) < len(items) or not all(items):
-        raise BadInput(f"--{what} has a blank or repeated item. Write it like yes,no.")
+        raise BadInput(option(what) + " has a blank or repeated item. Write it like yes,no.")
     return items
 
 

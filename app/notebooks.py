@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from simledger.engine.gateway.options import dollars
 from simledger.labelling import Labels
 from simledger.projections.rows import Rows
 from simledger.replay.checks import Verification
@@ -67,7 +66,7 @@ def _run(run: Recording) -> str:
     results = [{"result": name, "value": value} for name, value in flattened(run.results)]
     return (
         _tag("b", f"{run.name}: {run.status}")
-        + _table([facts | {"cost": dollars(run.cost), "head": run.head[:16]}])
+        + _table([facts | {"cost": str(run.costs), "head": run.head[:16]}])
         + _table(results)
     )
 

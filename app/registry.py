@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from simledger.definition import Scenario, defined
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, message_of, option, unknown
+from simledger.programs.program import Program
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
 from simledger.replay import labels
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 PACKED = "packed"
 
 ScenarioName = str | os.PathLike[str] | Scenario
+Runnable = Scenario | Program
 
 
 @cache
@@ -59,7 +61,11 @@ def find_beside(given: ScenarioName, wanted: str, store: Path) -> Scenario:
         return find(given, wanted)
     for path in (store / SOURCE_FOLDER).glob("*.py"):
         return _trusted(path, "", wanted)
-    raise BadInput("This is no pack with a scenario's source in it. Give --scenario FILE.")
+    raise BadInput(
+        "This is no pack with a scenario's source in it. Give "
+        + option("scenario", blank="FILE")
+        + "."
+    )
 
 
 def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
@@ -69,8 +75,9 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
         return find_beside(given, name, run.path.parent.parent)
     if run.started.is_program:
         raise BadInput(
-            f"{run.name} is a recorded program, and a log never supplies a command. Give it after "
-            "`--`, or from Python as command=[...]."
+            f"{run.name} is a recorded program, and a log never supplies a command. Give it with "
+            + option("command", blank="COMMAND")
+            + "."
         )
     if name == labels.SCENARIO:
         return find(name)
@@ -83,7 +90,7 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
         if is_script(source, path):
             raise BadInput(
                 f"{run.name} was recorded by the script {source.path}, and loading that would run "
-                f"it again. If that is safe, pass --scenario {source.path}."
+                f"it again. If that is safe, pass " + option("scenario", source.path) + "."
             )
         return _trusted(path, source.sha256, name)
     whence = (
@@ -94,11 +101,11 @@ def scenario_of(run: Recording, given: ScenarioName | None = None) -> Scenario:
     if any((run.path.parent.parent / SOURCE_FOLDER).glob("*.py")):
         raise BadInput(
             f"{run.name} came in a pack with its scenario's source, which runs only if you say so. "
-            f"Read it with `tar -xf` first, and then add --scenario {PACKED}."
+            "Read it with `tar -xf` first, and then add " + option("scenario", PACKED) + "."
         )
     raise BadInput(
         f"{run.name} was recorded with the scenario {name!r} from {whence}. A log never chooses "
-        "code to run, so name a file that you trust with --scenario FILE."
+        "code to run, so name a file that you trust with " + option("scenario", blank="FILE") + "."
     )
 
 
@@ -113,7 +120,7 @@ def available_scenario(
     except BadInput as error:
         if given is not None:
             raise
-        return None, str(error)
+        return None, message_of(error)
 
 
 def own_projections(
@@ -132,8 +139,9 @@ def own_projections(
     return available_scenario(run, given)
 
 
-def with_projections(run: Recording, scenario: ScenarioName | None) -> Recording:
+def with_projections(run: Recording, code: ScenarioName | Program | None) -> Recording:
     """Let the run's SQL find its scenario's own histories."""
+    scenario = None if isinstance(code, Program) else code
     bare = copy(run)  # so that `run` does not refer to itself, and a pack's scratch goes with it
 
     def projections(name: str | None) -> tuple[Iterable[type[Projection]], str | None]:

@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from simledger.engine import global_random
-from simledger.engine.gateway.keys import Secrets
+from simledger.engine.keys import Secrets
 from simledger.events.errors import BadInput, SimledgerError
-from simledger.replay.metadata import Source
+from simledger.replay.folders import Source
 
 MODULE_PREFIX = "simledger_file_"
 _SCRIPTS = ("__main__", "__mp_main__")  # the second is a script's name in its worker processes

@@ -1,59 +1,79 @@
-"""Turns a scenario's calls into requests, and their responses into events."""
+"""A call in the log, whether a scenario or a program made it.
+
+Each message, image and reply schema is logged once, so a growing chat grows the log linearly.
+"""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence, Set
-from contextlib import suppress
-from copy import deepcopy
-from functools import partial
-from typing import Any, NamedTuple, get_type_hints
+from collections.abc import Mapping, Sequence, Set
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-from msgspec.structs import replace
-
-from simledger.engine.gateway.requests import (
-    DEFAULT_ROLE,
-    EffectRequest,
-    EffectResponse,
-    EmbeddingRequest,
-    EmbeddingResponse,
-    Request,
-    Response,
-    checked_params,
-)
-from simledger.engine.gateway.routing import Router
-from simledger.engine.prompts import Prompts, digest_of
-from simledger.engine.replies import (
-    Chat,
-    EffectFailed,
-    Embedding,
-    Reply,
-    Result,
-    UnusableReply,
-    read_reply,
-)
-from simledger.engine.scheduler import Promise, Scheduler, Task
-from simledger.events.core import EffectRan, LlmCalled, Outcome, RunStarted, TextEmbedded
-from simledger.events.encoding import encode, encode_sorted, plain, read_custom
-from simledger.events.errors import Stopped, unknown
+from simledger.engine.gateway import Router
+from simledger.engine.requests import Request, Response
+from simledger.events.core import ImageStored, LlmCalled, MessageAdded, Outcome, SchemaDeclared
+from simledger.events.deltas import MAX_LENGTH, MIN_LENGTH, DeltaEncoder
+from simledger.events.encoding import digest_of, encode, encode_sorted, plain
+from simledger.events.errors import Stopped, option
 from simledger.events.writer import LogWriter
 
-MAX_LOGGED_ARGUMENT_BYTES = 2000
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
 UNUSABLE_WINDOW = 20
-_CHANGED_PARTIAL = (
-    "An effect is a functools.partial, and a value that it binds changed during the call, so the "
-    "run could not be replayed. Keep an effect's state in an object and pass its method, with "
-    "rerun=True. Pass its inputs as arguments of run.effect."
+_MAX_REPEATED = 10_000
+_KEYWORDS = (
+    "type",
+    "description",
+    "enum",
+    "format",
+    "pattern",
+    "minLength",
+    "maxLength",
+    "minimum",
+    "exclusiveMinimum",
+    "maximum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minItems",
+    "maxItems",
+    "required",
 )
 
 
-class Effect(NamedTuple):
-    """The arguments of `Run.effect`."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    share: bool
-    rerun: bool | None
-    version: int | str | None
+def call_event(
+    request: Request,
+    params: dict[str, Any],
+    response: Response,
+    outcome: Outcome,
+    prompt: int | None,
+    schema: int | None,
+) -> LlmCalled:
+    """`params` are the request's, less any credentials."""
+    return LlmCalled(
+        request.key,
+        request.sample,
+        response.model,
+        response.text,
+        outcome,
+        prompt,
+        request.role,
+        schema,
+        params,
+        response.tool_calls,
+        response.input_tokens,
+        response.output_tokens,
+        response.reasoning,
+        response.reasoning_tokens,
+        response.logprobs,
+        response.finish_reason,
+        response.served_model,
+        response.send_back,
+        response.extra,
+        response.http,
+        response.choices,
+    )
 
 
 class MostlyUnusable(Stopped):
@@ -92,236 +112,153 @@ class UnusableMonitor:
             f"{len(faults)} of the last {len(self._latest[role])} chats of the role {role!r} with "
             f"{self._router.model(role).name} ended with no usable reply ({kinds}). The last: "
             f"{text[:200]!r}\n{fix}, or fork with a higher output cap, another prompt or "
-            "another model. If such replies are what you study, add --allow-unusable."
+            "another model. If such replies are what you study, add "
+            + option("allow_unusable", True)
+            + "."
         )
         stop.first_rejection = rejection
         self._writer.halt(stop)
 
 
-class Calls:
-    def __init__(
-        self,
-        started: RunStarted,
-        roles: Sequence[str],
-        writer: LogWriter,
-        scheduler: Scheduler,
-        monitor: UnusableMonitor | None,
-    ) -> None:
-        # A what-if's sample sends requests only after its last reseed, so they use that seed.
-        self._seed = started.reseeds[-1][1] if started.reseeds else started.seed
-        self._is_format_1 = started.format == 1
-        self._format_1_until = 2**63 if self._is_format_1 else started.format_1_until
-        self._roles = {DEFAULT_ROLE, *roles} if roles and not self._is_format_1 else None
-        self._writer, self._scheduler, self._monitor = writer, scheduler, monitor
-        self._prompts = Prompts(writer, with_deltas=not self._is_format_1)
-        self._samples: dict[str, int] = {}
-        self._shared: dict[Hashable, Task[Any]] = {}
+class Prompts:
+    def __init__(self, writer: LogWriter, *, with_deltas: bool) -> None:
+        self._writer = writer
+        self._deltas = DeltaEncoder() if with_deltas else None
+        self._actor: str | None = None  # of the prompt that is being added
+        self._first_seen: dict[bytes, int] = {}
+        self._in_context: dict[int, int] = {}  # by the previous seq and the first seen, as one int
+        self._repeated: dict[tuple[int, str, str], tuple[int, bytes]] = {}
+        self._images: dict[bytes, int] = {}
+        self._schemas: dict[bytes, int] = {}
 
-    def chat(self, chat: Chat, actor: str | None, causes: tuple[int, ...]) -> Awaitable[Reply[Any]]:
-        if self._writer.halted_by:
-            return _never()
-        if self._roles and chat.role not in self._roles:
-            raise ValueError(f"{unknown('role', chat.role, self._roles)} See @scenario(roles=).")
-        params = checked_params(chat.params) if chat.params else {}
-        messages, prompt, identity = self._prompts.add(chat.prompt, actor)
-        schema_seq, schema, schema_text = (
-            self._prompts.add_schema(chat.schema) if chat.schema else (None, None, b"")
-        )
-        asked = encode_sorted((chat.role, params))
-        self._writer.refuse_secrets(asked, "A call's parameter")
-        key = digest_of(b"chat" + asked + schema_text + identity)
-        request = Request(key.hex(), 0, messages, chat.role, schema, params, self._seed)
-        if not chat.share:
-            return self._until_usable(chat, request, prompt, schema_seq, actor, causes, None)
-        ask = partial(self._until_usable, chat, request, prompt, schema_seq, actor, causes)
-        return self._share(chat, request.key, ask)
+    def add(self, prompt: Prompt, actor: str | None) -> tuple[list[dict[str, Any]], int, bytes]:
+        """Log what is new. Gives a copy of the messages, the last one's seq and their identity."""
+        messages, digests, seq, self._actor = [], [], 0, actor
+        for given in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
+            if type(given) is dict and len(given) == 2 and type(given.get("content")) is str:
+                message, (seq, digest) = self._add_text(seq, given.get("role"), given["content"])
+            else:
+                message = _checked(plain(given))
+                seq, digest = self._add(seq, message)
+            messages.append(message)
+            digests.append(digest)
+        if not messages:
+            raise ValueError("run.chat needs at least one message.")
+        return messages, seq, b"".join(digests)
 
-    async def _until_usable(
-        self,
-        chat: Chat,
-        request: Request,
-        prompt: int,
-        schema: int | None,
-        actor: str | None,
-        causes: tuple[int, ...],
-        logged: list[Reply[Any]] | None,
-    ) -> Reply[Any]:
-        """Each attempt is also added to `logged`, even one whose `parse` raised."""
-        cited, attempt = tuple(sorted({*causes, prompt})) if causes else (prompt,), 0
-        while True:
-            if sample := self._next_sample(request.key):
-                request = replace(request, sample=sample)
-            response: Response = await self._scheduler.ask(request)
-            if self._is_format_1:
-                response = _as_format_1(response, request)
-            outcome, value, attempt = response.outcome, None, attempt + 1
-            try:
-                reading = read_reply(response, chat, self._writer.length <= self._format_1_until)
-                outcome, value, is_usable = reading
-                is_last = is_usable or outcome == "rejected" or attempt >= chat.attempts
-                if self._monitor and is_last:
-                    self._monitor.note(chat.role, None if is_usable else outcome, response.text)
-            finally:  # a bug in `parse` must not lose a reply that was paid for
-                call = call_event(request, response, outcome, prompt, schema)
-                reply = Reply.of(self._writer.write(call, actor, cited), value, call)
-                if logged is not None:
-                    logged.append(reply)
-            if is_usable:
-                return reply
-            if is_last:
-                raise UnusableReply(reply, attempt)
-            cited = (*cited, reply.seq)
-            if outcome == "invalid":
-                request = replace(request, after_invalid=True)
+    def _add_text(
+        self, previous: int, role: Any, text: str
+    ) -> tuple[dict[str, Any], tuple[int, bytes]]:
+        """Most messages are plain text, and many come again: those need no second hashing."""
+        message = {"role": role, "content": text}
+        if type(role) is not str or not role.isascii() or not text.isascii():
+            message = _checked(plain(message))
+        if place := self._repeated.get((previous, role, text)):
+            return message, place
+        length, place = self._writer.length, self._add(previous, message)
+        if self._writer.length == length:
+            if len(self._repeated) >= _MAX_REPEATED:
+                self._repeated.clear()
+            self._repeated[previous, role, text] = place
+        return message, place
 
-    async def _share(
-        self, chat: Chat, key: str, until_usable: Callable[..., Awaitable[Reply[Any]]]
-    ) -> Reply[Any]:
-        """The first caller asks. All get the same text, and each parses it for itself."""
+    def _add(self, previous: int, message: dict[str, Any]) -> tuple[int, bytes]:
+        digest = digest_of(encode_sorted(message))
+        first = self._first_seen.get(digest)
+        if first and (seq := self._in_context.get(previous << 64 | first)):
+            return seq, digest
+        event = MessageAdded(message["role"], same_as=first) if first else self._new(message)
+        seq = self._writer.write(event, None, (previous,) if previous else ())
+        self._in_context[previous << 64 | self._first_seen.setdefault(digest, seq)] = seq
+        return seq, digest
 
-        async def ask() -> tuple[Chat, Reply[Any], Exception | None]:
-            logged: list[Reply[Any]] = []
-            try:
-                return chat, await until_usable(logged), None
-            except Exception as error:
-                if not logged or logged[-1].seq <= self._format_1_until:
-                    raise
-                return chat, logged[-1], error
+    def add_schema(self, model: "type[BaseModel]") -> tuple[int, dict[str, Any], bytes]:
+        schema = _normal_form(model)
+        text = encode(schema)
+        if text not in self._schemas:
+            declared = SchemaDeclared("reply", model.__name__, schema)
+            self._schemas[text] = self._writer.write(declared)
+        return self._schemas[text], schema, text
 
-        asker, reply, error = await self._once((key, chat.partial), ask)
-        if error and asker is chat:
-            raise error
-        outcome, value, is_usable = read_reply(reply, chat, reply.seq <= self._format_1_until)
-        if not is_usable:
-            raise UnusableReply(replace(reply, outcome=outcome), 1)
-        own: Reply[Any] = replace(reply, value=value, outcome=outcome)
-        return own
+    def note_image(self, base64: str, seq: int) -> None:
+        """The event at `seq` has this as its `value`, so a message need only point there."""
+        self._images.setdefault(digest_of(base64.encode()), seq)
 
-    async def embed(self, text: str, actor: str | None, causes: tuple[int, ...]) -> Embedding:
-        if self._writer.halted_by:
-            await _never()
-        if not text.strip():
-            raise ValueError("run.embed needs some text, and this is blank.")
-        self._writer.refuse_secrets(text.encode(), "A text to embed")
-        key = digest_of(b"embed" + text.encode()).hex()
+    def _new(self, message: dict[str, Any]) -> MessageAdded:
+        extra = dict(message)
+        role, content = extra.pop("role"), extra.pop("content", None)
+        if isinstance(content, list):
+            content = [self._without_image(part) for part in content]
+        elif self._deltas and type(content) is str and MIN_LENGTH <= len(content) <= MAX_LENGTH:
+            self._writer.refuse_secrets(content.encode(), "A prompt")  # a delta could split a key
+            if found := self._deltas.encode(self._writer.length, content, self._actor):
+                return MessageAdded(role, None, extra, base=found[0], delta=found[1])
+        return MessageAdded(role, content, extra)
 
-        async def embed_once() -> tuple[int, TextEmbedded]:
-            got: EmbeddingResponse = await self._scheduler.ask(EmbeddingRequest(key, 0, text))
-            event = TextEmbedded(key, 0, got.model, text, got.packed, got.input_tokens)
-            return self._writer.write(event, actor, causes), event
+    def _without_image(self, part: Any) -> Any:
+        match part:
+            case {"image_url": {"url": str(url), **options}} if url.startswith("data:"):
+                media, comma, base64 = url.partition(",")
+                image = {"url": media + comma, "stored_at": self._store(base64), **options}
+                return part | {"image_url": image}
+            case _ if not self._deltas:  # format 1 kept the other APIs' images in the message
+                return part
+            case {"image_url": str(url)} if url.startswith("data:"):  # OpenAI's Responses
+                media, comma, base64 = url.partition(",")
+                return part | {"image_url": media + comma, "stored_at": self._store(base64)}
+            case {"type": "image", "source": {"data": str(base64), **source}}:  # Anthropic's
+                return part | {"source": source, "stored_at": self._store(base64)}
+        return part
 
-        seq, embedded = await self._once(key, embed_once)
-        return Embedding(seq, embedded.vector)
-
-    async def effect(
-        self, effect: Effect, actor: str | None, causes: tuple[int, ...]
-    ) -> Result[Any]:
-        if self._writer.halted_by:
-            await _never()
-        function, version = effect.function, effect.version
-        arguments = deepcopy(effect.arguments)  # it runs later, on another thread
-        name = getattr(function, "__qualname__", f"{type(function).__name__}.__call__")
-        logged = encode(plain(arguments))
-        bound = _bound_by(function) if self._writer.length > self._format_1_until else b""
-        self._writer.refuse_secrets(logged + bound, f"An argument of {name}")
-        identity = (b"" if version is None else encode(version)) + bound
-        key = digest_of(b"effect" + name.encode() + logged + identity).hex()
-        shown = msgspec.json.decode(logged) if len(logged) <= MAX_LOGGED_ARGUMENT_BYTES else None
-        returns = _return_type(function)
-
-        async def run_once() -> Result[Any]:
-            sample = self._next_sample(key)
-            request = EffectRequest(key, sample, name, function, arguments, effect.rerun)
-            got: EffectResponse = await self._scheduler.ask(request)
-            if bound and bound != _bound_by(function):
-                self._writer.halt(Stopped(_CHANGED_PARTIAL))
-            event = EffectRan(key, sample, name, shown, got.value, got.error, version)
-            seq = self._writer.write(event, actor, causes)
-            if got.error is not None:
-                raise EffectFailed(f"{name} raised {got.error}", seq)
-            value = msgspec.json.decode(encode(got.value), type=returns, dec_hook=read_custom)
-            if isinstance(got.value, str):
-                self._prompts.note_image(got.value, seq)
-            return Result(seq, value)
-
-        running = self._once((key, function), run_once) if effect.share else run_once()
-        result: Result[Any] = await running
-        return result
-
-    def _next_sample(self, key: str) -> int:
-        sample = self._samples.get(key, 0)
-        self._samples[key] = sample + 1
-        return sample
-
-    def _once(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, Any]]) -> Task[Any]:
-        if key not in self._shared:
-            [self._shared[key]] = self._scheduler.spawn(start())
-        return self._shared[key]
+    def _store(self, base64: str) -> int:
+        digest = digest_of(base64.encode())
+        if digest not in self._images:
+            self._images[digest] = self._writer.write(ImageStored(base64))
+        return self._images[digest]
 
 
-def call_event(
-    request: Request, response: Response, outcome: Outcome, prompt: int | None, schema: int | None
-) -> LlmCalled:
-    return LlmCalled(
-        request.key,
-        request.sample,
-        response.model,
-        response.text,
-        outcome,
-        prompt,
-        request.role,
-        schema,
-        request.params,
-        response.tool_calls,
-        response.input_tokens,
-        response.output_tokens,
-        response.reasoning,
-        response.reasoning_tokens,
-        response.logprobs,
-        response.finish_reason,
-        response.served_model,
-        response.send_back,
-        response.extra,
-        response.http,
-    )
+def _checked(message: Any) -> dict[str, Any]:
+    if type(message) is not dict or type(message.get("role")) is not str:
+        raise TypeError('A message is a dict like {"role": "user", "content": "Hello"}.')
+    return message
 
 
-def _as_format_1(response: Response, request: Request) -> Response:
-    """What a format 1 log holds of a reply, so that a resumed one ends as an unbroken one would."""
-    calls = (
-        {"id": f"call_{request.key[:12]}_{request.sample}_{number}", "type": "function"}
-        | {"function": call["function"]}
-        for number, call in enumerate(response.tool_calls)
-        if "function" in call
-    )
-    return Response(
-        response.text,
-        tool_calls=tuple(calls),
-        input_tokens=response.input_tokens,
-        output_tokens=response.output_tokens,
-        outcome=response.outcome,
-        model=response.model,
-    )
+@lru_cache(maxsize=256)
+def _normal_form(model: "type[BaseModel]") -> dict[str, Any]:
+    """A reply's JSON schema in a form that pydantic's version cannot change.
 
+    References are inlined, titles and defaults dropped, and keywords put in one order.
+    """
+    if not hasattr(model, "model_json_schema"):
+        raise TypeError(f"`schema` takes a subclass of pydantic.BaseModel, not {model!r}.")
+    root = model.model_json_schema()
+    recursive: dict[str, Any] = {}
 
-def _never() -> Promise[Any]:
-    """Parks a branch of a stopped run. Raising would not stop one that catches every error."""
-    return Promise()
+    def normal(node: Any, within: tuple[str, ...]) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if reference := node.get("$ref"):
+            name = reference.rpartition("/")[2]
+            if name not in within:
+                beside = {key: value for key, value in node.items() if key != "$ref"}
+                return normal(root["$defs"][name] | beside, (*within, name))
+            if name not in recursive:
+                recursive[name] = None  # claimed, so that the next line ends
+                recursive[name] = normal(root["$defs"][name], (name,))
+            return {"$ref": reference}
+        if "const" in node:
+            node = node | {"enum": [node["const"]]}
+        form = {keyword: node[keyword] for keyword in _KEYWORDS if keyword in node}
+        if "properties" in node:
+            form["properties"] = {n: normal(p, within) for n, p in node["properties"].items()}
+        for keyword in ("items", "additionalProperties"):
+            if keyword in node:
+                form[keyword] = normal(node[keyword], within)
+        for keyword in ("prefixItems", "anyOf", "oneOf"):
+            if keyword in node:
+                options = [normal(option, within) for option in node[keyword]]
+                form["anyOf" if keyword == "oneOf" else keyword] = options
+        return form
 
-
-def _bound_by(function: Callable[..., Any]) -> bytes:
-    """All partials have one name, so what they bind must tell them apart."""
-    if not isinstance(function, partial):
-        return b""
-    bound = [getattr(function.func, "__qualname__", "")]
-    for name, value in (*enumerate(function.args), *sorted(function.keywords.items())):
-        with suppress(TypeError, ValueError):  # such as a client, which is no input
-            bound.append(f"{name}={encode(plain(value)).decode()}")
-    return encode(bound)
-
-
-def _return_type(function: Callable[..., Any]) -> Any:
-    try:
-        return get_type_hints(function).get("return", Any)
-    except (NameError, TypeError):  # a local type, or a callable with no annotations
-        return Any
+    schema: dict[str, Any] = normal(root, ())
+    return schema | {"$defs": recursive} if recursive else schema

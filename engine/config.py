@@ -14,7 +14,7 @@ import msgspec
 
 from simledger.events.core import InputRead
 from simledger.events.encoding import encode, plain
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, joined, message_of, option, unknown
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -230,11 +230,11 @@ def _validate(
         except ValidationError as error:
             problems = error.errors(include_url=False)
         if not any(_reread(given, problem["loc"], problem) for problem in problems):
-            raise BadInput("\n".join(map(_in_words, problems[:10])))
+            raise BadInput(joined("\n", map(_in_words, problems[:10])))
 
 
 def _reread(given: dict[str, Any], place: tuple[Any, ...], problem: Mapping[str, Any]) -> bool:
-    """A string that does not fit may be a choice in another case, or JSON typed after --set."""
+    """A string that does not fit may be a choice in another case, or JSON typed as text."""
     value = given.get(place[0]) if place else None
     if isinstance(value, dict):
         given[place[0]] = inner = dict(value)
@@ -255,11 +255,16 @@ def _in_words(problem: Mapping[str, Any]) -> str:
     name = ".".join(map(str, problem["loc"]))
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "missing":
-        return f"The setting {name} has no default. Give it with --set {name}=VALUE."
+        return (
+            f"The setting {name} has no default. Give it with "
+            + option("config", key=name, blank="VALUE")
+            + "."
+        )
     if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"There is no setting {name!r}. Check its spelling."
     if problem["type"] == "value_error":
-        return f"{name}: {message}." if name else f"{message}."
+        said = message_of(problem["ctx"]["error"])
+        return f"{name}: " * bool(name) + said + "." * (not said.endswith("."))
     return f"{name} cannot be {problem['input']!r:.80}. {message}."
 
 

@@ -5,31 +5,32 @@ import signal
 import threading
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import getclosurevars, getsource, signature
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
 from simledger.engine import config
-from simledger.engine.calls import Calls, UnusableMonitor
-from simledger.engine.gateway.gateway import Gateway
-from simledger.engine.gateway.models import ModelFunction
-from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
+from simledger.engine.gateway import Gateway
 from simledger.engine.global_random import Streams, is_library
 from simledger.engine.isolation import Isolation
+from simledger.engine.models import ModelFunction
 from simledger.engine.ordering import ResponseQueue
+from simledger.engine.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.engine.run import Run
 from simledger.engine.scheduler import Scheduler
 from simledger.engine.views import Views
 from simledger.events.core import InputRead, RunFailed, RunFinished, RunStarted
 from simledger.events.encoding import encode, plain
 from simledger.events.errors import BadInput, Stopped, unknown
+from simledger.events.log import Log
 from simledger.events.writer import Halted, LogWriter, Mismatch
 
 if TYPE_CHECKING:
@@ -37,15 +38,55 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ScenarioCode:
-    """A scenario as the engine sees it: a named, versioned function with its settings."""
+class Code(ABC):
+    """What a run executes: a scenario, or an outside program."""
 
-    function: Callable[..., Awaitable[Any]]
     name: str
     version: int = 1
     rules: ModelFunction | None = None
-    roles: Sequence[str] = ()
     rules_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    @abstractmethod
+    def config_type(self) -> "type[BaseModel]": ...
+
+    @abstractmethod
+    def check_roles(self, roles: Iterable[str], settings: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def job(self, started: RunStarted, files: Iterable[InputRead]) -> "Job": ...
+
+
+@dataclass(frozen=True)
+class Job(ABC):
+    """What a run is a function of, apart from the responses that come from outside."""
+
+    started: RunStarted
+    files: tuple[InputRead, ...]
+    code: Code
+
+    @abstractmethod
+    def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
+        """Run to the last line, and return the code's own error if it had one.
+
+        Raises `Mismatch` if it leaves the recorded lines, and whatever else stops it short.
+        """
+
+    @abstractmethod
+    def check_against(self, parent: Log, last: int) -> None:
+        """Raise `Mismatch` if it is known not to make a fork's parent's events up to `last`."""
+
+    def resumable_length(self, log: Log) -> int:
+        """How many lines of an unfinished log a resume will surely make again."""
+        return len(log)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScenarioCode(Code):
+    """A scenario as the engine sees it: a named, versioned function with its settings."""
+
+    function: Callable[..., Awaitable[Any]]
+    roles: Sequence[str] = ()
 
     @cached_property
     def config_type(self) -> "type[BaseModel]":
@@ -99,33 +140,20 @@ class ScenarioCode:
         started = msgspec.structs.replace(
             started, scenario=self.name, version=self.version, config=logged
         )
-        return Job(started, read, self, (settings,) if self._takes_config else ())
+        return ScenarioJob(started, read, self, (settings,) if self._takes_config else ())
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a run is a function of, apart from the responses that come from outside."""
-
-    can_check_fork: ClassVar[bool] = True
-    started: RunStarted
-    files: tuple[InputRead, ...]
+class ScenarioJob(Job):
     code: ScenarioCode
     arguments: tuple[Any, ...]  # what the function takes after the run
-    is_fork_check: bool = field(default=False, kw_only=True)  # it runs over the parent's log
+    is_fork_check: bool = False  # it runs over the parent's log
 
-    @property
-    def rules(self) -> ModelFunction | None:
-        return self.code.rules
-
-    def as_recorded(self, started: RunStarted) -> "Job":
-        """This code and these settings with the parent's first event, to compare with its log."""
-        return Job(started, self.files, self.code, self.arguments, is_fork_check=True)
+    def check_against(self, parent: Log, last: int) -> None:
+        job = replace(self, started=parent.started, is_fork_check=True)
+        job.execute(LogWriter(parent.path, last + 1))
 
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
-        """Run to the last line, and return the scenario's own error if it had one.
-
-        Raises `Mismatch` if it leaves the recorded lines, and whatever else stops it short.
-        """
         started, began = self.started, time.monotonic()
         streams = Streams(lambda: started.seed)
         isolation = Isolation(
@@ -136,10 +164,8 @@ class Job:
         )
         responses = ResponseQueue(writer, gateway, started)
         scheduler = Scheduler(responses, isolation)
-        monitor = UnusableMonitor.of(gateway.router, writer) if gateway else None
         views = Views(writer, is_checked=gateway is not None)
-        calls = Calls(started, self.code.roles, writer, scheduler, monitor)
-        run = Run(started, writer, scheduler, calls, views, streams)
+        run = Run(started, writer, scheduler, gateway, self.code.roles, views, streams)
 
         async def main() -> RunFinished:
             results = plain(await self.code.function(run, *self.arguments))
@@ -157,12 +183,12 @@ class Job:
                 if gateway:
                     gateway.on_tick = on_tick
                 write_opening(writer, started, self.files)
-                task = scheduler.drive(main())
+                branch = scheduler.drive(main())
                 if writer.halted_by:
                     raise Halted
-                if (error := task.error) is None:
+                if (error := branch.error) is None:
                     views.check()
-                writer.write(RunFailed(type(error).__name__) if error else task.value)
+                writer.write(RunFailed(type(error).__name__) if error else branch.value)
         except Mismatch as mismatch:
             mismatch.error = error
             raise
@@ -170,7 +196,7 @@ class Job:
             scheduler.abandon()
         if gateway:
             gateway.meter.elapsed_s = time.monotonic() - began
-            needed_s = max(task.earliest_s, gateway.router.least_time_s(responses.latency_s))
+            needed_s = max(branch.earliest_s, gateway.router.least_time_s(responses.latency_s))
             if started.order == "request":
                 gateway.meter.waited_s = max(0.0, responses.blocked_s - needed_s)
         return error

@@ -9,7 +9,7 @@ import msgspec
 
 from simledger.engine.replies import Embedding
 from simledger.engine.run import Run
-from simledger.engine.statistics import normal_critical, student_critical, student_tail
+from simledger.engine.statistics import holm, normal_critical, student_critical, student_tail
 from simledger.events.event import Record
 from simledger.events.shared import EditAdopted, EditProposed, GateDecided, GateRule, PairEvaluated
 from simledger.projections import portable
@@ -130,15 +130,14 @@ class Gate:
 
     def _correct(self, results: list[GateDecided], running: list[int]) -> None:
         """Holm's method: test from the smallest p up at rising levels, until one fails."""
-        still_passing = True
-        for step, n in enumerate(sorted(running, key=lambda n: results[n].p_value or 0.0)):
+        adjusted = holm({n: results[n].p_value or 0.0 for n in running})
+        for step, (n, p_value) in enumerate(adjusted.items()):
             result, level = results[n], self.alpha / (len(running) - step)
-            still_passing = still_passing and (result.p_value or 0.0) <= level
             critical = student_critical(level, len(result.pairs) - 1)
             results[n] = msgspec.structs.replace(
                 result,
                 threshold=self.margin + critical * (result.standard_error or 0.0),
-                eligible=still_passing and (result.gain or 0.0) > 0,
+                eligible=p_value <= self.alpha and (result.gain or 0.0) > 0,
             )
 
 

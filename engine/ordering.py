@@ -1,21 +1,40 @@
-"""The one place that decides which response a scenario gets next.
+"""The one place that decides which response a scenario or a program gets next.
 
-By default it is that of the oldest request, so latency cannot change a log. In arrival order it is
-the first to come. While recorded lines remain, it is whichever the log has next.
+While recorded lines remain, it is whichever the log has next. After that it is that of the oldest
+request, so latency cannot change a log. In arrival order, which every program has, it is the first
+to come, though a fork keeps to its parent's order for as long as it can.
 """
 
+import math
 import time
-from collections import OrderedDict, deque
-from typing import Any
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from simledger.engine.gateway.gateway import Gateway
-from simledger.engine.gateway.requests import RESPONSE_TYPES, AnyRequest, Call, RequestId
-from simledger.engine.scheduler import Promise
-from simledger.events.core import Answer, RunStarted
-from simledger.events.log import decoder_of
+from simledger.engine.gateway import TICK_S, Gateway
+from simledger.engine.requests import RESPONSE_TYPES, Call, RequestId
+from simledger.events.core import Answer, LlmCalled, RunStarted, TextEmbedded
+from simledger.events.log import Log, decoder_of
 from simledger.events.writer import Halted, LogWriter, Mismatch
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """A response's place in the order. Only a program's turns have a task."""
+
+    id: RequestId
+    response: Callable[[], Any] | None = None  # reads it, if it has been recorded
+    seq: int = 0  # if it is in this run's log
+    is_fixed: bool = False  # it is in the log or in a fork's history, so it must come
+    task: str = ""
+    seen: int = 0  # the requests that had come in when it was handed over
+    abandoned: bool = False
 
 
 class ResponseQueue:
@@ -23,77 +42,135 @@ class ResponseQueue:
         """With no gateway, as in a replay, every response must be in the log."""
         self.blocked_s = 0.0  # spent waiting for calls
         self.latency_s = 0.0  # of all those calls together
+        self.pending: OrderedDict[RequestId, Call] = OrderedDict()
         self._writer, self._gateway = writer, gateway
-        self._by_arrival = started.order == "arrival"
+        self._by_arrival, self._is_program = started.order == "arrival", started.is_program
         self._history_until = started.reseeds[-1][0] if started.reseeds else 0
-        self._pending: OrderedDict[RequestId, tuple[Call, Promise[Any]]] = OrderedDict()
         self._unsent: dict[RequestId, Call] = {}
-        self._ready: deque[Call] = deque()
-        self._parent_order = deque(gateway.parent_order if gateway and self._by_arrival else ())
-        self._follows_parent = bool(self._parent_order)
+        self._arrived: deque[Call] = deque()
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        # A scenario's next response is on the log's next line. A program's prompt is logged with
+        # its response, so a program's turns must be read ahead.
+        self._turns = deque(_turns_in(writer.recorded()) if self._is_program else ())
+        self.recorded = list(self._turns)  # with the journal's, which may have no order
+        logged = {turn.id for turn in self._turns}
+        for entry in gateway.journalled() if gateway and self._by_arrival else ():
+            if entry.id not in logged and "/" not in entry.request:  # as in a batch of embeddings
+                turn = Turn(entry.id, entry.response if entry.type else None)
+                if self._is_program and entry.type:
+                    _place(turn, msgspec.json.decode(entry.data, type=_Placed))
+                self.recorded.append(turn)
+                if entry.step != "arrived" and not turn.abandoned:
+                    turn.is_fixed = entry.step == "history"
+                    self._turns.append(turn)
 
-    def add(self, request: AnyRequest, promise: Promise[Any]) -> None:
-        call, id = Call(request), request.id
-        self._pending[id], self._unsent[id] = (call, promise), call
+    @property
+    def due(self) -> Turn | None:
+        """The next turn of the log or of a fork's parent."""
+        return self._turns[0] if self._turns else None
 
-    def next(self) -> Promise[Any] | None:
+    def add(self, call: Call) -> None:
+        id = call.request.id
+        self.pending[id] = self._unsent[id] = call
+
+    def withdraw(self, id: RequestId) -> None:
+        """Only while a fixed turn is due, since nothing has been sent until then."""
+        del self.pending[id], self._unsent[id]
+
+    def next(self, seen: float = math.inf, *, may_ask: bool = False) -> Call | None:
+        """The call whose turn has come, with its response. If there is none yet, `wait`.
+
+        A scenario calls this only when it can do nothing else. A program runs on meanwhile, so
+        `seen` counts its requests, and `may_ask` says whether it may yet make the one that is due.
+        """
         if self._writer.halted_by:
             raise Halted
-        if not self._pending:
-            return None
-        if self._writer.upcoming is not None or self._gateway is None:
-            return self._recorded(self._writer.upcoming)
         gateway = self._gateway
+        if not self._is_program and (self._writer.upcoming is not None or gateway is None):
+            return self._from_the_next_line(self._writer.upcoming)
+        if self._turns and (turn := self._turns[0]).is_fixed:
+            if turn.id in self.pending and (seen >= turn.seen or turn.abandoned):
+                return self._take_fixed(self._turns.popleft())
+            if may_ask:
+                return None
+            self._turns.clear()
+        if gateway is None:
+            return None
         if self._unsent:
             self._send(gateway)
+        if not self._by_arrival:
+            return self._finish(gateway, self.pending.popitem(last=False)[1])
+        call = self._next_to_arrive(gateway, seen, may_ask)
+        return call and self._finish(gateway, self.pending.pop(call.request.id))
+
+    def wait(self) -> None:
+        """For a moment at most, until a response arrives or `wake` is called."""
         began = time.monotonic()
-        if self._by_arrival:
-            call, promise = self._pending.pop(self._next_arrival(gateway))
+        if self._gateway is None:
+            with suppress(Empty):
+                self._wake_ups.get(timeout=TICK_S)
+        elif call := self._gateway.next_arrival():
+            self._arrived.append(call)
+        self.blocked_s += time.monotonic() - began
+
+    def wake(self) -> None:
+        """May be called on any thread."""
+        if self._gateway:
+            self._gateway.wake()
         else:
-            call, promise = self._pending.popitem(last=False)[1]
-        promise.value = gateway.finish(call)
-        if call.latency_s:
-            promise.earliest_s += call.latency_s
-            self.latency_s += call.latency_s
-            self.blocked_s += time.monotonic() - began
-        return promise
+            self._wake_ups.put(None)
 
     def _send(self, gateway: Gateway) -> None:
         if self._by_arrival:  # or a resume could take another order, and pay for other requests
             self._writer.flush()
-        for call in self._unsent.values():
-            gateway.start(call)
-            if self._by_arrival and not call.is_dispatched:
-                self._ready.append(call)
+        gateway.start(self._unsent.values())
+        if self._by_arrival:
+            self._arrived.extend(call for call in self._unsent.values() if not call.is_dispatched)
         self._unsent.clear()
 
-    def _next_arrival(self, gateway: Gateway) -> RequestId:
-        if self._follows_parent:  # until the parent's next request is one that was not made
-            if self._parent_order and (id := self._parent_order.popleft()) in self._pending:
-                return id
-            self._leave_parent_order()
-        while True:
-            while gateway.has_arrivals() or not self._ready:
-                self._ready.append(gateway.next_arrival())
-            if (id := self._ready.popleft().request.id) in self._pending:
-                return id
+    def _finish(self, gateway: Gateway, call: Call) -> Call:
+        began = time.monotonic()
+        gateway.finish(call)
+        if call.latency_s:
+            self.latency_s += call.latency_s
+            self.blocked_s += time.monotonic() - began
+        return call
 
-    def _leave_parent_order(self) -> None:
-        """Queue the calls that arrived while the fork waited for those of its parent."""
-        self._follows_parent = False
-        self._parent_order.clear()
-        calls = (call for call, _ in self._pending.values())
-        self._ready.extend(call for call in calls if call.response or call.error)
+    def _next_to_arrive(self, gateway: Gateway, seen: float, may_ask: bool) -> Call | None:
+        while gateway.has_arrivals():
+            self.wait()
+        while self._arrived and self._arrived[0].request.id not in self.pending:
+            self._arrived.popleft()  # it was handed over at its parent's turn
+        if self._turns:
+            turn = self._turns[0]
+            if call := self.pending.get(turn.id):
+                has_come = call.response or call.error or not call.is_dispatched
+                if not has_come or (may_ask and seen < turn.seen):
+                    return None
+                self._turns.popleft()
+                return call
+            if may_ask:
+                return None
+            self._turns.clear()  # the fork has left its parent's path
+        return self._arrived.popleft() if self._arrived else None
 
-    def _recorded(self, line: bytes | None) -> Promise[Any]:
-        """A response is logged as soon as it is handed over, so it can only be the next line."""
-        id = next(iter(self._pending))
+    def _take_fixed(self, turn: Turn) -> Call:
+        call = self.pending.pop(turn.id)
+        del self._unsent[turn.id]
+        if turn.seq and turn.response:
+            return self._as_logged(call, turn.response(), turn.seq)
+        assert self._gateway
+        self._gateway.start([call])
+        return self._finish(self._gateway, call)
+
+    def _from_the_next_line(self, line: bytes | None) -> Call:
+        id = next(iter(self.pending))
         if self._by_arrival and (named := _decoded(line, Answer)):
             logged = (named.data.request, named.data.sample)
-            id = logged if logged in self._pending else id
-            if self._parent_order and self._parent_order.popleft() != id:
-                self._parent_order.clear()
-        call, promise = self._pending.pop(id)
+            id = logged if logged in self.pending else id
+            if self._turns and self._turns.popleft().id != id:
+                self._turns.clear()
+        call = self.pending.pop(id)
         del self._unsent[id]
         tag = call.request.logged_as
         record = _decoded(line, RESPONSE_TYPES[tag])
@@ -101,10 +178,144 @@ class ResponseQueue:
             raise Mismatch(line, f"waits for a {tag}")
         # If it answers another request, the event that is logged next will show the difference.
         if self._gateway and b'"request":"%b"' % id[0].encode() in (line or b""):
-            is_history = record.seq <= self._history_until
-            self._gateway.check(call.request, record.data, record.seq, is_history=is_history)
-        promise.value = record.data
-        return promise
+            return self._as_logged(call, record.data, record.seq)
+        call.response = record.data
+        return call
+
+    def _as_logged(self, call: Call, response: Any, seq: int) -> Call:
+        if self._gateway:
+            self._gateway.check(call.request, response, seq, is_history=seq <= self._history_until)
+        call.response = response
+        return call
+
+
+class Asked(Protocol):
+    """A program's request, before it is known which of several equal ones it is."""
+
+    key: str
+    task: str
+    has_begun: bool  # the program has read a part of a reply
+
+    @property
+    def blocks_its_task(self) -> bool: ...
+
+
+A = TypeVar("A", bound=Asked)
+
+
+class Matcher(Generic[A]):
+    """Gives each request of a program its turn, and with that its sample.
+
+    A scenario numbers its equal requests itself. A program's threads race, so a request gets the
+    turn that was recorded for the same task. Another task may stand in, since the workers of a
+    queue take each other's jobs.
+    """
+
+    def __init__(self, queue: ResponseQueue, *, is_whole: bool) -> None:
+        """`is_whole` if the log has every call that the program will make."""
+        self.unclaimed = defaultdict[str, list[Turn]](list)  # by key
+        self.unmatched = defaultdict[str, list[A]](list)
+        self.has_new_requests = False
+        self._queue, self._is_whole = queue, is_whole
+        self._claims: dict[RequestId, Turn] = {}
+        self._next_sample = defaultdict[str, int](int)
+        self._tasks_differ = False  # one task has been seen to make another's request
+        for turn in queue.recorded:
+            key, sample = turn.id
+            self.unclaimed[key].append(turn)
+            self._next_sample[key] = max(self._next_sample[key], sample + 1)
+
+    def add(self, asked: A) -> Turn | None:
+        """The task's own turn. Without one, the request waits for `match`."""
+        own = (turn for turn in self.unclaimed.get(asked.key, ()) if turn.task == asked.task)
+        if turn := next(own, None):
+            return self._claim(turn, asked)
+        self.unmatched[asked.key].append(asked)
+        return None
+
+    def match(self, *, is_blocked: bool, is_overdue: bool) -> Iterator[tuple[A, Turn]]:
+        """`is_blocked` if the program can do nothing until it gets a reply."""
+        due = self._queue.due
+        if due and due.is_fixed:  # nothing new is bought before it
+            is_open = due.id not in self._queue.pending and not due.abandoned
+            if is_open and (asked := self._stand_in_for(due, is_blocked, is_overdue)):
+                self._tasks_differ = True
+                yield asked, self._claim(due, asked)
+            return
+        for key in list(self.unmatched):
+            for asked in self.unmatched.pop(key):
+                yield (
+                    asked,
+                    self._claim(self.unclaimed[key][0], asked)
+                    if self.unclaimed.get(key)
+                    else self._new(key),
+                )
+
+    def _stand_in_for(self, due: Turn, is_blocked: bool, is_overdue: bool) -> A | None:
+        key, calls = due.id[0], self._queue.pending
+        # In an unfinished log, a task with no turn may just not have had its reply yet.
+        has_spare = key in self.unmatched and (self._is_whole or self._tasks_differ)
+        if not has_spare and not (is_blocked and self._will_not_ask(due.task, is_overdue)):
+            return None
+        if key in self.unmatched:
+            asked = self.unmatched[key].pop(0)
+            if not self.unmatched[key]:
+                del self.unmatched[key]
+            return asked
+        for id, call in calls.items():
+            later: A = call.waiter
+            if id[0] == key and later and not later.has_begun:
+                self.unclaimed[key].append(self._claims.pop(id))
+                self._queue.withdraw(id)
+                return later
+        return None
+
+    def _will_not_ask(self, task: str, is_overdue: bool) -> bool:
+        """Time alone never settles this for a finished log: its replay fails instead."""
+        matched = (call.waiter for call in self._queue.pending.values() if call.waiter)
+        waiting = (*matched, *(asked for each in self.unmatched.values() for asked in each))
+        has_other_work = any(asked.task == task and asked.blocks_its_task for asked in waiting)
+        return has_other_work or self._tasks_differ or (is_overdue and not self._is_whole)
+
+    def _claim(self, turn: Turn, asked: A) -> Turn:
+        self.unclaimed[asked.key].remove(turn)
+        self._claims[turn.id] = turn
+        return turn
+
+    def _new(self, key: str) -> Turn:
+        self.has_new_requests = True
+        self._next_sample[key] += 1
+        return Turn((key, self._next_sample[key] - 1))
+
+
+class _Place(msgspec.Struct):
+    task: str = ""
+    seen: int = 0
+    abandoned: bool = False
+
+
+class _Placed(msgspec.Struct):
+    request: str = ""
+    sample: int = 0
+    http: _Place | None = None
+
+
+def _turns_in(log: Log) -> Iterator[Turn]:
+    def response(seq: int, tag: str) -> Any:
+        return next(log.read([seq], RESPONSE_TYPES[tag])).data
+
+    for record in log.read(
+        sorted((*log.seqs(LlmCalled.tag), *log.seqs(TextEmbedded.tag))), _Placed
+    ):
+        if (call := record.data).http:
+            read = partial(response, record.seq, record.type)
+            yield _place(Turn((call.request, call.sample), read, record.seq, True), call)
+
+
+def _place(turn: Turn, call: _Placed) -> Turn:
+    if call.http:
+        turn.task, turn.seen, turn.abandoned = msgspec.structs.astuple(call.http)
+    return turn
 
 
 def _decoded(line: bytes | None, kind: type) -> Any:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
-from simledger.engine.gateway.failures import outcome_of
-from simledger.engine.gateway.requests import Response
-from simledger.engine.prompts import Prompt
+from simledger.engine.gateway import outcome_of
+from simledger.engine.requests import Response
 from simledger.events.core import LlmCalled, Outcome
 
 if TYPE_CHECKING:
@@ -25,16 +24,17 @@ _LIST_OF_OBJECTS = re.compile(r"\[\s*\{$")
 
 
 class Chat(msgspec.Struct, frozen=True):
-    """The arguments of `Run.chat`."""
+    """How to read the replies to one `Run.chat`, and how to log them."""
 
-    prompt: Prompt
-    role: str
     schema: "type[BaseModel] | None"
     parse: Callable[[Any], Any] | None
     params: dict[str, Any]
     attempts: int
     partial: bool
-    share: bool
+    actor: str | None
+    causes: tuple[int, ...]
+    prompt: int  # the seq of its last message
+    schema_seq: int | None
 
 
 class Result(msgspec.Struct, Generic[T], frozen=True):

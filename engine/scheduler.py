@@ -4,16 +4,17 @@ from collections import deque
 from collections.abc import Awaitable, Coroutine, Generator
 from contextlib import suppress
 from types import CoroutineType, coroutine
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
-from simledger.engine.gateway.requests import AnyRequest
 from simledger.engine.isolation import FOREIGN_AWAIT, ForeignAwait, Isolation
+from simledger.engine.ordering import ResponseQueue
+from simledger.engine.requests import AnyRequest, Call
 
 T = TypeVar("T")
 
 
 class Promise(Generic[T]):
-    """A result that tasks can wait for.
+    """A result that branches can wait for.
 
     `earliest_s` is when it could have been ready if no response had waited for its turn. It is
     only reported, and never decides anything.
@@ -26,7 +27,7 @@ class Promise(Generic[T]):
         self.done = False
         self.earliest_s = earliest_s
         self.error: Exception | None = None
-        self.waiting: list[Task[Any]] = []
+        self.waiting: list[Branch[Any]] = []
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done:
@@ -36,7 +37,7 @@ class Promise(Generic[T]):
         return self.value
 
 
-class Task(Promise[T]):
+class Branch(Promise[T]):
     __slots__ = ("coroutine",)
 
     def __init__(self, body: Coroutine[Any, Any, T], earliest_s: float) -> None:
@@ -44,103 +45,101 @@ class Task(Promise[T]):
         self.coroutine = body
 
 
-class Responses(Protocol):
-    def add(self, request: AnyRequest, promise: Promise[Any]) -> None: ...
-
-    def next(self) -> Promise[Any] | None:
-        """Wait for the next response, and give its promise with the value set."""
-
-
 class Scheduler:
-    def __init__(self, responses: Responses, isolation: Isolation) -> None:
+    def __init__(self, responses: ResponseQueue, isolation: Isolation) -> None:
         self._responses = responses
         self._isolation = isolation
-        self._ready: deque[Task[Any]] = deque()
-        self._alive: set[Task[Any]] = set()
+        self._ready: deque[Branch[Any]] = deque()
+        self._alive: set[Branch[Any]] = set()
         self._running: Promise[Any] = Promise()
 
     def ask(self, request: AnyRequest) -> Promise[Any]:
         promise: Promise[Any] = Promise(self._running.earliest_s)
-        self._responses.add(request, promise)
+        self._responses.add(Call(request, waiter=promise))
         return promise
 
-    def spawn(self, *branches: Awaitable[T]) -> list[Task[T]]:
+    def spawn(self, *branches: Awaitable[T]) -> list[Branch[T]]:
         """Start branches next, in order, so that events follow the order of the source."""
         now_s = self._running.earliest_s
-        tasks = [Task(b if type(b) is CoroutineType else _wait(b), now_s) for b in branches]
-        self._alive.update(tasks)
-        self._ready.extendleft(reversed(tasks))
-        return tasks
+        started = [Branch(b if type(b) is CoroutineType else _wait(b), now_s) for b in branches]
+        self._alive.update(started)
+        self._ready.extendleft(reversed(started))
+        return started
 
     async def gather(self, *branches: Awaitable[T]) -> list[T]:
-        tasks = self.spawn(*branches)
-        for task in tasks:
-            if not task.done:
-                await _parked(task)  # siblings finish first, whatever they raise
-        for task in tasks:
-            if task.error:
-                raise task.error
-            self._running.earliest_s = max(self._running.earliest_s, task.earliest_s)
-        return [task.value for task in tasks]
+        started = self.spawn(*branches)
+        for branch in started:
+            if not branch.done:
+                await _parked(branch)  # siblings finish first, whatever they raise
+        for branch in started:
+            if branch.error:
+                raise branch.error
+            self._running.earliest_s = max(self._running.earliest_s, branch.earliest_s)
+        return [branch.value for branch in started]
 
-    def drive(self, main: Awaitable[T]) -> Task[T]:
-        """Run `main` to its end. Its own error is in the task; any other is raised."""
-        [task], isolation = self.spawn(main), self._isolation
+    def drive(self, main: Awaitable[T]) -> Branch[T]:
+        """Run `main` to its end. Its own error is in the branch; any other is raised."""
+        [branch], isolation, responses = self.spawn(main), self._isolation, self._responses
         while True:
             with isolation:
                 while self._ready and not isolation.foreign_await:
                     self._step(self._ready.popleft())
             if mistake := isolation.foreign_await:
-                task.error = RuntimeError(FOREIGN_AWAIT).with_traceback(mistake.__traceback__)
-                return task
+                branch.error = RuntimeError(FOREIGN_AWAIT).with_traceback(mistake.__traceback__)
+                return branch
             # No response is due only when the run has halted and its branches are parked.
-            if task.done or (promise := self._responses.next()) is None:
-                return task
+            if branch.done or not responses.pending:
+                return branch
+            while (call := responses.next()) is None:
+                responses.wait()
+            promise = call.waiter
+            promise.value = call.response
+            promise.earliest_s += call.latency_s
             self._settle(promise)
 
     def abandon(self) -> None:
-        """Close the unfinished tasks. The writer must be halted, as their `finally` blocks run."""
+        """Close the unfinished branches. Halt the writer first, as their `finally` blocks run."""
         with self._isolation:
-            for task in list(self._alive):
+            for branch in list(self._alive):
                 with suppress(BaseException):
-                    task.coroutine.close()
+                    branch.coroutine.close()
 
-    def _step(self, task: Task[Any]) -> None:
-        self._running = task
+    def _step(self, branch: Branch[Any]) -> None:
+        self._running = branch
         try:
-            awaited = task.coroutine.send(None)
+            awaited = branch.coroutine.send(None)
             if not isinstance(awaited, Promise):
                 self._isolation.foreign_await = mistake = ForeignAwait()
-                task.coroutine.throw(mistake)  # only to learn the line
+                branch.coroutine.throw(mistake)  # only to learn the line
                 return
         except StopIteration as end:
-            task.value = end.value
+            branch.value = end.value
         except ForeignAwait:
             return
         except SystemExit:
-            task.error = RuntimeError("A scenario cannot exit the process. Return, or raise.")
+            branch.error = RuntimeError("A scenario cannot exit the process. Return, or raise.")
         except Exception as error:
-            task.error = error
+            branch.error = error
         except BaseException as error:
             from asyncio import CancelledError  # not at the top, as it slows every command's start
 
             if not isinstance(error, CancelledError):
                 raise
-            task.error = RuntimeError(f"CancelledError: {error}")
-            task.error.__traceback__ = error.__traceback__
+            branch.error = RuntimeError(f"CancelledError: {error}")
+            branch.error.__traceback__ = error.__traceback__
         else:
-            awaited.waiting.append(task)
+            awaited.waiting.append(branch)
             return
-        self._alive.remove(task)
-        self._settle(task)
+        self._alive.remove(branch)
+        self._settle(branch)
 
     def _settle(self, promise: Promise[Any]) -> None:
         promise.done = True
         while promise.waiting:
-            task = promise.waiting.pop()
-            if promise.earliest_s > task.earliest_s:
-                task.earliest_s = promise.earliest_s
-            self._ready.appendleft(task)
+            branch = promise.waiting.pop()
+            if promise.earliest_s > branch.earliest_s:
+                branch.earliest_s = promise.earliest_s
+            self._ready.appendleft(branch)
 
 
 @coroutine

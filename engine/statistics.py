@@ -1,7 +1,10 @@
-"""The two distributions that gates need, at a precision where every machine rounds alike."""
+"""The tests that gates and studies share, at a precision where every machine rounds alike."""
 
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+K = TypeVar("K")
 
 
 @cache
@@ -41,3 +44,11 @@ def student_critical(tail: float, degrees: int) -> float:
 def normal_critical(tail: float) -> float:
     mp = _precise()
     return float(mp.sqrt(2) * mp.erfinv(1 - 2 * mp.mpf(tail)))
+
+
+def holm(p_values: Mapping[K, float]) -> dict[K, float]:
+    """Each p adjusted for being one of several, from the smallest up."""
+    adjusted, floor = {}, 0.0
+    for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        adjusted[name] = floor = min(1.0, max(floor, (len(p_values) - rank) * p_values[name]))
+    return adjusted

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from simledger.events.errors import Stopped
+from simledger.events.errors import Stopped, command
 from simledger.events.writer import LogWriter
 from simledger.projections.projection import Projection, folding, project
 
@@ -45,7 +45,7 @@ class Views:
                     Stopped(
                         f"The scenario has changed what run.view({kind.__name__}) returned, so "
                         "its results would disagree with its log. Emit an event for the "
-                        "projection to fold, or change a copy. Then use `simledger fork`."
+                        "projection to fold, or change a copy. Then use " + command("fork") + "."
                     )
                 )
 

@@ -1,4 +1,4 @@
-"""The bytes of a line, and the hash that ties it to the line before."""
+"""Checking each line of a log against the hash that ties it to the line before."""
 
 import re
 from binascii import hexlify
@@ -11,7 +11,7 @@ from typing import BinaryIO
 import msgspec
 
 from simledger.events.core import FORMAT, RunFailed, RunFinished, RunStarted
-from simledger.events.encoding import MAX_NESTING, encode
+from simledger.events.encoding import MAX_NESTING
 from simledger.events.errors import BadInput, DamagedLog
 from simledger.events.event import Record
 
@@ -19,32 +19,14 @@ MAX_LINE_BYTES = 64 * 2**20
 ENDINGS = (RunFinished.tag, RunFailed.tag)
 
 # What follows the hashed part of a line: ,"hash":"<64 hex digits>"} and a newline.
-_HASH_FIELD_BYTES = 76
+HASH_FIELD_BYTES = 76
 _STRING_OR_NOT_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]++')
 
 decode_line = msgspec.json.Decoder(Record[msgspec.Raw]).decode
 
 
-class Unhashed(msgspec.Struct, gc=False):
-    seq: int
-    type: str
-    actor: str | None
-    causes: tuple[int, ...]
-    data: object
-
-
-def make_line(previous_hash: bytes, event: Unhashed) -> tuple[bytes, bytes]:
-    """A whole line, and its hash."""
-    body = encode(event)[:-1]
-    if len(body) > MAX_LINE_BYTES - _HASH_FIELD_BYTES:
-        limit = f"{MAX_LINE_BYTES >> 20} MiB"
-        raise ValueError(f"This {event.type} is over the limit of {limit}. Split it.")
-    digest = hexlify(sha256(previous_hash + body).digest())
-    return b'%b,"hash":"%b"}\n' % (body, digest), digest
-
-
 def without_hash(line: bytes) -> bytes:
-    return line[:-_HASH_FIELD_BYTES]
+    return line[:-HASH_FIELD_BYTES]
 
 
 def checked_lines(file: BinaryIO, name: str) -> Iterator[tuple[bytes, Record[msgspec.Raw]]]:
@@ -65,8 +47,8 @@ def checked_lines(file: BinaryIO, name: str) -> Iterator[tuple[bytes, Record[msg
             record = decode_line(line)
             if record.seq != seq:
                 raise ValueError(f"it holds event {record.seq}, so a line was dropped or moved")
-            previous_hash = hexlify(sha256(previous_hash + line[:-_HASH_FIELD_BYTES]).digest())
-            if line[-_HASH_FIELD_BYTES:] != b',"hash":"%s"}\n' % previous_hash:
+            previous_hash = hexlify(sha256(previous_hash + line[:-HASH_FIELD_BYTES]).digest())
+            if line[-HASH_FIELD_BYTES:] != b',"hash":"%s"}\n' % previous_hash:
                 raise ValueError(_why_hash_differs(line))
             for cause in record.causes:
                 if not 0 <= cause < seq:

@@ -8,8 +8,9 @@ import msgspec
 
 from simledger.events.event import Event
 
-FORMAT = 2
+FORMAT = 3
 PROGRAM = "program"  # what a recorded program's log gives as its scenario
+PROGRAM_EMBEDDER = "embeddings"  # a role that every recorded program has
 
 Outcome = Literal["ok", "truncated", "refused", "empty", "invalid", "rejected"]
 Order = Literal["request", "arrival"]
@@ -44,7 +45,8 @@ class RunStarted(Event, tag="run.started", omit_defaults=True):
 
     @property
     def is_program(self) -> bool:
-        return self.scenario == PROGRAM and self.order == "arrival"
+        is_named_so = self.scenario == PROGRAM and self.order == "arrival"
+        return is_named_so and PROGRAM_EMBEDDER in self.models
 
     def __post_init__(self) -> None:
         # msgspec leaves out a default only if it is the very same object.
@@ -133,6 +135,7 @@ class LlmCalled(Answer, tag="llm.called"):
     send_back: dict[str, Any] = {}  # fields that the provider needs in the next turn's history
     extra: dict[str, Any] = {}  # the rest of the message, such as citations
     http: Exchange | None = None
+    choices: tuple[dict[str, Any], ...] = ()  # all of them, if a program asked for several
 
 
 class TextEmbedded(Answer, tag="text.embedded"):

@@ -1,12 +1,15 @@
 """Canonical JSON for every value, so that equal runs make equal bytes."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields as dataclass_fields
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
+from hashlib import sha256
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
@@ -91,7 +94,7 @@ def read_custom(kind: Any, value: Any) -> Any:
 E = TypeVar("E", bound=Event)
 
 
-class Codec(Generic[E]):
+class EventCodec(Generic[E]):
     """Writes and reads the data of one event type."""
 
     def __init__(self, kind: type[E], *, may_omit_defaults: bool) -> None:
@@ -116,8 +119,8 @@ class Codec(Generic[E]):
 
 
 @cache
-def codec_of(kind: type[E], *, may_omit_defaults: bool = False) -> Codec[E]:
-    return Codec(kind, may_omit_defaults=may_omit_defaults)
+def codec_of(kind: type[E], *, may_omit_defaults: bool = False) -> EventCodec[E]:
+    return EventCodec(kind, may_omit_defaults=may_omit_defaults)
 
 
 def _decoding_suffices(info: inspect.Type, may_omit_defaults: bool, depth: int = 0) -> bool:
@@ -138,3 +141,27 @@ def _decoding_suffices(info: inspect.Type, may_omit_defaults: bool, depth: int =
                 _decoding_suffices(field.type, may_omit_defaults, depth + 1) for field in fields
             )
     return False
+
+
+def text_of(message: dict[str, Any]) -> str:
+    """The words of an OpenAI-style message, with a mark for each part that is not text."""
+    content = message.get("content") or ""
+    if not isinstance(content, list):
+        return str(content)
+    parts = (part if isinstance(part, dict) else {"text": part} for part in content)
+    return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)
+
+
+def digest_of(content: bytes) -> bytes:
+    return sha256(content).digest()[:16]
+
+
+def parsed(text: str) -> Any:
+    """JSON from outside, made fit to log. Text that is not JSON stays as it is."""
+    if text.count("[") + text.count("{") < MAX_NESTING - 10:  # too few to be nested past the limit
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(text)
+    try:
+        return plain(json.loads(text, parse_constant=str))  # takes lone surrogates and -Infinity
+    except (ValueError, RecursionError):
+        return text

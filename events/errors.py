@@ -1,7 +1,98 @@
-"""Expected failures. Each names its cause and the next step, and has the command's exit code."""
+"""Expected failures. Each names its cause and the next step, and has the command's exit code.
 
-from collections.abc import Iterable
+The next step is often an option or a command. A message holds those as data, so that Python words
+them as keywords and the command line as flags, and neither touches the text around them.
+"""
+
+import json
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+
+
+class OptionRemedy(msgspec.Struct, frozen=True, tag="option", omit_defaults=True):
+    """An option by its keyword. `key` is an entry of a table. `blank` is for the user to fill."""
+
+    name: str
+    value: Any = None
+    key: str | None = None
+    blank: str = ""
+
+    def __str__(self) -> str:
+        if self.value is None:
+            value = f"({self.blank.replace(',', ', ')})" if "," in self.blank else self.blank
+        else:
+            value = "True" if self.value is True else json.dumps(self.value, ensure_ascii=False)
+        return (
+            f"{self.name}={value if self.key is None else f'{{{json.dumps(self.key)}: {value}}}'}"
+        )
+
+
+class CommandRemedy(msgspec.Struct, frozen=True, tag="command", omit_defaults=True):
+    """A function of the API, with the run or the study to call it on."""
+
+    name: str
+    subject: str | None = None
+    options: tuple[OptionRemedy, ...] = ()
+
+    def __str__(self) -> str:
+        subject = [] if self.subject is None else [repr(self.subject)]
+        return f"`simledger.{self.name}({', '.join([*subject, *map(str, self.options)])})`"
+
+
+Remedy = OptionRemedy | CommandRemedy
+Part = str | Remedy
+
+
+class Message(str):
+    """Text with remedies in it. Build it with `+`, as an f-string keeps only Python's wording."""
+
+    parts: tuple[Part, ...]
+
+    def __new__(cls, *given: Part) -> "Message":
+        parts = tuple(part for each in given for part in parts_of(each))
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = parts
+        return message
+
+    def __add__(self, other: str) -> "Message":
+        return Message(self, other)
+
+    def __radd__(self, other: str) -> "Message":
+        return Message(other, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Message, self.parts
+
+
+def option(name: str, value: Any = None, *, key: str | None = None, blank: str = "") -> Message:
+    """Name an option in an error's message, as in `"Raise " + option("budget") + " to go on."`."""
+    return Message(OptionRemedy(name, value, key, blank))
+
+
+def command(name: str, subject: str | None = None, *options: Message) -> Message:
+    given = (part for each in options for part in each.parts if isinstance(part, OptionRemedy))
+    return Message(CommandRemedy(name, subject, tuple(given)))
+
+
+def parts_of(message: Part) -> tuple[Part, ...]:
+    return message.parts if isinstance(message, Message) else (message,)
+
+
+def joined(separator: str, messages: Iterable[str]) -> Message:
+    return Message(*[part for each in messages for part in (separator, each)][1:])
+
+
+def edited(message: str, edit: Callable[[str], str]) -> Message:
+    """The message with its text edited, and its remedies as they were."""
+    return Message(*(edit(part) if isinstance(part, str) else part for part in parts_of(message)))
+
+
+def message_of(error: BaseException) -> str:
+    """As `str(error)`, but any remedies stay data."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)
 
 
 class SimledgerError(Exception):
@@ -9,6 +100,11 @@ class SimledgerError(Exception):
 
     exit_code = 1
     reason = ""  # the cause without the advice, for a caller that gives its own
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        """The options and commands that the message names."""
+        return [part for part in parts_of(message_of(self)) if not isinstance(part, str)]
 
 
 class DamagedLog(SimledgerError):
@@ -47,8 +143,8 @@ class OverBudget(Stopped):
     """One more call could pass the run's limit on calls or dollars."""
 
 
-class UndeclaredEffect(BadInput):
-    """Only the user can say whether an effect may be kept or must run again."""
+class ReuseUnclear(BadInput):
+    """Only the user can say whether a recorded result may be kept, or must be bought again."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:

@@ -3,8 +3,10 @@
 import os
 import time
 from array import array
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -25,23 +27,18 @@ class Index:
     seqs_by_type: "dict[str, array[int]]" = field(default_factory=dict)
     cache: Path | None = None
 
-    def add(self, seq: int, tag: str, size: int) -> None:
-        self.offsets.append(self.offsets[-1] + size)
-        try:
-            self.seqs_by_type[tag].append(seq)
-        except KeyError:
-            self.seqs_by_type[tag] = array("q", [seq])
-
 
 def index_of(path: Path, name: str, *, cached: bool) -> Index:
     """Check the whole chain, unless the cache shows that this very file has been checked."""
     cache = _cache_stem(path) if cached else None
     if cache and (index := _load(cache)):
         return index
-    index = Index()
+    offsets, seqs_by_type = array("q", [0]), defaultdict[str, "array[int]"](partial(array, "q"))
     with path.open("rb", buffering=2**16) as file:
         for line, record in checked_lines(file, name):
-            index.add(record.seq, record.type, len(line))
+            offsets.append(offsets[-1] + len(line))
+            seqs_by_type[record.type].append(record.seq)
+    index = Index(offsets, dict(seqs_by_type))
     if not index.seqs_by_type:
         raise DamagedLog(f"{name} is damaged at event 0 (line 1): it holds no whole event.")
     if cache and cache == _cache_stem(path):  # it did not grow while we read

@@ -200,12 +200,3 @@ class Log:
             case {"source": dict(source), "stored_at": int(seq), **rest}:
                 return rest | {"source": source | {"data": self[seq].data.get("value")}}
         return part
-
-
-def text_of(message: dict[str, Any]) -> str:
-    """The words of an OpenAI-style message, with a mark for each part that is not text."""
-    content = message.get("content") or ""
-    if not isinstance(content, list):
-        return str(content)
-    parts = (part if isinstance(part, dict) else {"text": part} for part in content)
-    return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in parts)

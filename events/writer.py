@@ -4,15 +4,20 @@ While recorded lines remain, each new line must equal the next of them. That com
 there is to a replay, and a resume is a replay that goes on to append.
 """
 
-from collections.abc import Callable, Sequence
+from array import array
+from binascii import hexlify
+from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
-from simledger.events.chain import Unhashed, make_line, whole_lines
-from simledger.events.core import CORE_TYPES, FORMAT, SchemaDeclared
-from simledger.events.encoding import Codec, codec_of
+import msgspec
+
+from simledger.events.chain import HASH_FIELD_BYTES, MAX_LINE_BYTES, whole_lines
+from simledger.events.core import ANSWER_TYPES, CORE_TYPES, FORMAT, ImageStored, SchemaDeclared
+from simledger.events.encoding import EventCodec, codec_of, encode
 from simledger.events.errors import Stopped
 from simledger.events.event import Causes, Event, Record
 from simledger.events.index import Index
@@ -20,6 +25,9 @@ from simledger.events.log import Log, decoder_of
 from simledger.events.shapes import shape_of
 
 E = TypeVar("E", bound=Event)
+
+# A reply or an image may look like a key by chance, so only the known keys are sought in these.
+_NOT_OURS = {ImageStored.tag, *(kind.tag for kind in ANSWER_TYPES)}
 
 
 class Halted(BaseException):
@@ -36,6 +44,14 @@ class Mismatch(Exception):
     advice: str = ""  # replaces the default advice, which is written for scenarios
 
 
+class _Unhashed(msgspec.Struct, gc=False):
+    seq: int
+    type: str
+    actor: str | None
+    causes: tuple[int, ...]
+    data: object
+
+
 class LogWriter:
     def __init__(
         self,
@@ -44,11 +60,12 @@ class LogWriter:
         *,
         open_end: Callable[[], BinaryIO] | None = None,
         echo: Callable[[bytes], object] | None = None,
-        secrets: Sequence[bytes] = (),
+        key_advice: Callable[[bytes, bool], str | None] | None = None,
     ) -> None:
         """Compares with the first `length` lines at `path`, then appends to `open_end()`.
 
-        `echo` sees each line that is compared. No line with one of `secrets` is appended.
+        `echo` sees each line that is compared. `key_advice` is `Secrets.advice_on`, and no line in
+        which it finds a key is appended.
         """
         self.length = 0
         self.format = FORMAT  # an older one while such a log is replayed or resumed
@@ -60,9 +77,9 @@ class LogWriter:
         self._open_end = open_end
         self._end: BinaryIO | None = None
         self._echo = echo
-        self._secrets = secrets
+        self._key_advice = key_advice
         self._hash = b""
-        self._codecs: dict[type[Event], Codec[Any]] = {}
+        self._codecs: dict[type[Event], EventCodec[Any]] = {}
         self._shapes: dict[str, dict[str, Any]] = {}
         self._subscribers: dict[str, list[tuple[Callable[..., Any], Callable[..., None]]]] = {}
         self._callbacks: dict[int, Callable[[], None]] = {}
@@ -83,17 +100,26 @@ class LogWriter:
         if self.halted_by:
             raise Halted
         seq = self.length
-        line, digest = make_line(self._hash, Unhashed(seq, tag, actor, causes, data))
+        body = encode(_Unhashed(seq, tag, actor, causes, data))[:-1]
+        if len(body) > MAX_LINE_BYTES - HASH_FIELD_BYTES:
+            limit = f"{MAX_LINE_BYTES >> 20} MiB"
+            raise ValueError(f"This {tag} is over the limit of {limit}. Split it.")
+        digest = hexlify(sha256(self._hash + body).digest())
+        line = b'%b,"hash":"%b"}\n' % (body, digest)
         try:
             if self._end:
-                if self._secrets:
-                    self.refuse_secrets(line, f"The next event, a {tag},")
+                if self._key_advice and (advice := self._key_advice(body, tag not in _NOT_OURS)):
+                    self._refuse_key(f"The next event, a {tag},", advice)
                 self._end.write(line)
             else:
                 self._compare(line)
         except (Mismatch, OSError) as error:
             self.halt(error)
-        self.index.add(seq, tag, len(line))
+        offsets, seqs_by_type = self.index.offsets, self.index.seqs_by_type
+        offsets.append(offsets[-1] + len(line))
+        if tag not in seqs_by_type:
+            seqs_by_type[tag] = array("q")
+        seqs_by_type[tag].append(seq)
         self.length, self._hash = seq + 1, digest
         for decode, receive in self._subscribers.get(tag, ()):
             receive(decode(line))  # decoded from the line, exactly as a later reader will
@@ -101,7 +127,7 @@ class LogWriter:
             self._callbacks.pop(seq)()
         return seq
 
-    def declare(self, kind: type[E]) -> Codec[E]:
+    def declare(self, kind: type[E]) -> EventCodec[E]:
         """Log the shape of an event type, unless that is done."""
         if codec := self._codecs.get(kind):
             return codec
@@ -141,14 +167,12 @@ class LogWriter:
         self._callbacks[seq] = act
 
     def refuse_secrets(self, content: bytes, what: str) -> None:
-        for secret in self._secrets:
-            if secret in content:
-                self.halt(
-                    Stopped(
-                        f"{what} holds a key, so it was neither written nor sent. Keep keys out "
-                        "of prompts, arguments and events: read the key inside the effect."
-                    )
-                )
+        """Stop if a request holds a key. What the recorded lines hold has been sent already."""
+        if self._end and self._key_advice and (advice := self._key_advice(content, True)):
+            self._refuse_key(what, advice)
+
+    def _refuse_key(self, what: str, advice: str) -> NoReturn:
+        self.halt(Stopped(f"{what} holds a key, so it was neither written nor sent. " + advice))
 
     def halt(self, cause: BaseException) -> NoReturn:
         self.halted_by = self.halted_by or cause

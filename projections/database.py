@@ -22,7 +22,7 @@ import duckdb
 
 from simledger.events.core import MessageAdded
 from simledger.events.encoding import encode, plain
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, joined, unknown
 from simledger.events.log import Log
 from simledger.events.shapes import shape_of_values
 from simledger.projections import json_checks, views
@@ -160,7 +160,7 @@ class Database:
             if missing := re.search(r'Table with name "?(\w+)"? does not exist', str(error)):
                 self._add_found(None)
                 hint = unknown("view", missing[1], [*self._built, *self._unbuilt])
-                raise BadInput(" ".join([str(hint), *self.skipped[:1]])) from None
+                raise BadInput(joined(" ", [str(hint), *self.skipped[:1]])) from None
             raise BadInput(f"The query failed. {error}") from None
 
     def _add_found(self, name: str | None, *, is_listing: bool = False) -> None:

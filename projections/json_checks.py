@@ -12,7 +12,7 @@ from typing import Any
 
 import duckdb
 
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, option
 from simledger.projections.views import quoted
 
 _BY_ORDER = re.compile(r"(arg_?)?(min|max)(_by|_null)?|median|quantile(_disc)?|greatest|least")
@@ -40,7 +40,7 @@ def checked(
             "The query sorts or compares JSON values, which would go by their text and put 9.5 "
             "above 100. A field is JSON if it has no fixed type, or if runs give it different "
             "types. Say which you mean, as in `score::DOUBLE` or `params ->> 'name'`, or narrow "
-            "the query with --run."
+            "the query with " + option("runs") + "."
         )
     for start, length in sorted(casts, reverse=True):
         end = start + length

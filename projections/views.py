@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from simledger.events.core import CORE_TYPES, MessageAdded
-from simledger.events.encoding import encode
+from simledger.events.encoding import encode, text_of
 from simledger.events.event import Record
-from simledger.events.log import Log, text_of
+from simledger.events.log import Log
 from simledger.events.shapes import common_shape, shape_of
 
 _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "VARCHAR", "bool": "BOOLEAN"}
@@ -37,7 +37,9 @@ SELECT run, seq, actor, causes,
     data -> 'logprobs' AS logprobs,
     data ->> 'finish_reason' AS finish_reason,
     data ->> 'served_model' AS served_model,
-    adaptations
+    adaptations,
+    CASE WHEN (data -> 'choices') IS NULL THEN [data ->> 'text']
+        ELSE data ->> '$.choices[*].text' END AS choices
 FROM (
     SELECT *, data ->> 'request' AS request, (data -> 'sample')::BIGINT AS sample
     FROM events WHERE type = 'llm.called'

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, DamagedLog, option
 from simledger.events.shared import DecisionMade, GateDecided, MoneyTransferred
 from simledger.replay.decisions import audit, gate_rounds
 from simledger.replay.recording import Recording
@@ -42,6 +42,8 @@ def verify_run(
     """`skipped` says why the scenario's own invariants are not available. A broken chain raises."""
     chain = f"{len(run):,} events are chained, and cite only earlier ones"
     checks = [Check("chain", "ok", chain), _ending(run)]
+    if run.knows_its_costs and not run.is_all_local:
+        checks.append(_receipts(run))
     if head is not None:
         checks.append(head_check(run.head, head))
     built_in = ((money, MoneyTransferred), (decisions, DecisionMade), (gates, GateDecided))
@@ -49,7 +51,7 @@ def verify_run(
     checks += [_check(run, invariant) for invariant in (*used, *invariants)]
     if skipped:
         checks.append(
-            Check("scenario", "skipped", f"Its own invariants were not checked. {skipped}")
+            Check("scenario", "skipped", "Its own invariants were not checked. " + skipped)
         )
     return Verification(run.name, run.head, all(c.status != "failed" for c in checks), checks)
 
@@ -95,10 +97,27 @@ def _ending(run: Recording) -> Check:
     )
 
 
+def _receipts(run: Recording) -> Check:
+    try:
+        receipts = run.all_receipts()
+    except DamagedLog as error:
+        return Check("receipts", "failed", f"{error} Until then its cost is unknown.")
+    if missing := sum(
+        not each.attempts and each.usd is None and not each.reused_from for each in receipts
+    ):
+        # Receipts with no digest show that they were cut only by being too few.
+        is_cut = run.started.format < 3 and len(run.receipts()) < run.spent.calls
+        detail = f"{missing:,} paid calls have no receipt, so its cost is unknown"
+        return Check("receipts", "failed" if is_cut else "skipped", detail)
+    return Check("receipts", "ok", "no damage shows in them, and each paid call has one")
+
+
 def head_check(head: str, expected: str) -> Check:
     expected = expected.strip().lower()
     if len(expected) < _MIN_HEAD_DIGITS:
-        raise BadInput(f"--head takes the head hash, or at least {_MIN_HEAD_DIGITS} of its digits.")
+        raise BadInput(
+            option("head") + f" takes the head hash, or at least {_MIN_HEAD_DIGITS} of its digits."
+        )
     if head.startswith(expected):
         return Check("head", "ok", "the head hash is the one given")
     return Check("head", "failed", f"the head is {head}: another run, or a rewritten chain")

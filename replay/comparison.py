@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from simledger.engine.gateway.models import models_in
-from simledger.engine.gateway.options import Meter
+from simledger.engine.gateway import content_of
+from simledger.engine.models import models_in
+from simledger.engine.options import Meter
 from simledger.events.chain import without_hash
 from simledger.events.core import LlmCalled, TextEmbedded
 from simledger.events.encoding import plain
-from simledger.events.errors import Diverged
+from simledger.events.errors import Diverged, option
 from simledger.projections.projection import Projection
 from simledger.replay.differences import changed_leaves, line_diff
 from simledger.replay.recording import Recording
@@ -40,7 +41,7 @@ class WhatIf(msgspec.Struct, frozen=True):
     comparison: Comparison
     caveat: str = (
         "This is one sample of how the run could have gone, not an estimate of the decision's "
-        "effect. Add --samples N for that."
+        "effect. Add " + option("samples", blank="N") + " for that."
     )
 
     @classmethod
@@ -76,7 +77,9 @@ def check_same_answers(parent: Recording, fork: Recording) -> None:
             raise Diverged(
                 f"At event {seq}, {request[0]} gave another answer to a request that "
                 f"{parent.name} also made. It has changed or it is random, so one fork could not "
-                "tell that from the change that you ask about. Pass samples=N, which runs both "
+                "tell that from the change that you ask about. Pass "
+                + option("samples", blank="N")
+                + ", which runs both "
                 f"arms with the function as it is now. The fork is kept as {fork.name}."
             )
 
@@ -86,10 +89,7 @@ def _answers_of_plain_functions(run: Recording) -> Iterator[tuple[int, tuple[str
     names = {model.name for model in models_in(run.started).values() if model.is_plain_function}
     for record in run.events(LlmCalled, TextEmbedded) if names else ():
         if isinstance(data := record.data, LlmCalled | TextEmbedded) and data.model in names:
-            # A tool call's id is left out, since it may be drawn anew each time.
-            tools = [call.get("function") for call in getattr(data, "tool_calls", ())]
-            answer = data.packed if isinstance(data, TextEmbedded) else (data.text, tools)
-            yield record.seq, (data.model, data.request, data.sample), answer
+            yield record.seq, (data.model, data.request, data.sample), content_of(data)
 
 
 def _settings(run: Recording) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """A fork runs again from the start with one thing changed, and pays only for new requests."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from dataclasses import replace as replace_fields
 from tempfile import TemporaryDirectory
@@ -10,25 +12,13 @@ import msgspec
 from msgspec.structs import replace
 
 from simledger.engine import config
-from simledger.engine.execute import Job, ScenarioCode
-from simledger.engine.gateway import apis
-from simledger.engine.gateway.journal import Entry, Journal
-from simledger.engine.gateway.models import AS_ASKED, RULES, Embedder, GivenModel, models_in
-from simledger.engine.gateway.options import Meter, Options
-from simledger.engine.gateway.requests import (
-    DEFAULT_ROLE,
-    EMBEDDER,
-    RESPONSE_TYPES,
-    AnyResponse,
-    EffectResponse,
-    RequestId,
-    Response,
-)
-from simledger.engine.gateway.routing import Router
+from simledger.engine.execute import Code, Job
+from simledger.engine.gateway import Entry, Journal, Router, inheritance
+from simledger.engine.models import Embedder, GivenModel, Model, models_in
+from simledger.engine.options import Meter, Options
+from simledger.engine.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.events.core import (
-    ANSWER_TYPES,
     FORMAT,
-    Exchange,
     LlmCalled,
     Order,
     Origin,
@@ -36,17 +26,15 @@ from simledger.events.core import (
     TextEmbedded,
 )
 from simledger.events.encoding import clean_text
-from simledger.events.errors import BadInput
-from simledger.events.writer import LogWriter, Mismatch
+from simledger.events.errors import BadInput, DamagedLog, option
+from simledger.events.writer import Mismatch
 from simledger.replay import runner
 from simledger.replay.decisions import decision_behind
 from simledger.replay.differences import describe
-from simledger.replay.metadata import Metadata, Source
+from simledger.replay.folders import Metadata, Source
 from simledger.replay.planning import check_version, checked_order
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store
-
-OVERRIDE = "override"  # the model that a reply given by hand is logged under
 
 
 @dataclass(frozen=True)
@@ -87,16 +75,18 @@ class Fork:
         self, parent: Recording, source: Source | None, changes: Changes, options: Options
     ) -> None:
         before = parent.metadata or Metadata()
-        options = replace_fields(
-            options,
-            prices={**before.prices, **options.prices},
-            allow_unusable=before.allow_unusable or options.allow_unusable,
-        )
+        options = replace(before, max_calls=None, budget=None).fill(
+            options
+        )  # it has its own limits
         self.parent, self.changes = parent, _checked(parent, changes, options)
         self.router = Router.continuing(parent.started, before, changes.models, options)
         self._parent_models = models_in(parent.started)
-        self._moved: set[str] = set()  # roles now at another server, which may hold other weights
-        self.metadata = self._pin(Metadata(source=source), before)
+        chosen = self._chosen_roles(before)
+        # Another server may hold other weights under the same name.
+        self._moved = {role for role in chosen if self._has_moved(role, before)}
+        own = {role: url for role, url in before.endpoints.items() if role in self.router.served}
+        metadata = Metadata(source=source, endpoint=before.endpoint, endpoints=own)
+        self.metadata = self.router.pin(metadata, parent.name, chosen=chosen)
         self.router.check_prices()
         self.started = self._first_event()
         reseeded = (seq for seq, _ in self.started.reseeds)
@@ -106,7 +96,7 @@ class Fork:
         elif until := min(parent.started.format_1_until, self.branch_point):
             self.started = replace(self.started, format_1_until=until)
 
-    def job(self, code: ScenarioCode) -> Job:
+    def job(self, code: Code) -> Job:
         before, files_before = self.parent.opening
         kept = {k: v for k, v in before.config.items() if k in code.config_type.model_fields}
         settings, files = config.settle(code.config_type, [self.changes.config], kept, files_before)
@@ -118,27 +108,36 @@ class Fork:
         self._check_shared_history(job)
         return job
 
-    def start(self, store: Store, name: str, work: runner.Work) -> Recording:
-        return runner.start(store, name, work, self.router, self.metadata, self.entries())
+    def start(self, store: Store, name: str, job: Job) -> Recording:
+        return runner.start(store, name, job, self.router, self.metadata, self.entries(job))
 
-    def estimate(self, work: runner.Work) -> ForkEstimate:
+    def estimate(self, job: Job) -> ForkEstimate:
         with TemporaryDirectory(prefix="simledger-") as scratch:
-            run = runner.dry_run(Store(scratch), work, self.router, self.metadata, self.entries())
+            run = runner.dry_run(Store(scratch), job, self.router, self.metadata, self.entries(job))
             meter, is_complete = run.meter or Meter(), run.ending is not None
         return ForkEstimate(meter.kept, meter.ran_again, meter.bought, is_complete)
 
-    def entries(self) -> Iterator[Entry]:
-        """The fork's first journal, in the order in which the parent got its responses."""
-        is_reusable = is_reusable_in(self.started)
+    def entries(self, job: Job) -> Iterator[Entry]:
+        """The fork's first journal."""
+        if self._is_unchanged(job.started):
+            yield Entry("", 0, "unchanged")
+        about = self._has_new_model, self.branch_point, self.changes.reply
+        for entry in inherited_from(self.parent, self.started, *about):
+            if entry.step == "history" or not self.changes.reseed:
+                yield entry
 
-        def may_reuse(response: AnyResponse) -> bool:
-            role = getattr(response, "role", EMBEDDER)
-            is_effect = isinstance(response, EffectResponse)
-            is_same = is_effect or not self._has_new_model(role)
-            return is_same and is_reusable(response)
-
-        entries = inherited_from(self.parent, may_reuse, self.branch_point, self.changes.reply)
-        return (entry for entry in entries if entry.step == "history" or not self.changes.reseed)
+    def _is_unchanged(self, started: RunStarted) -> bool:
+        before, source = self.parent.started, self.parent.metadata and self.parent.metadata.source
+        has_new_code = (
+            source and self.metadata.source and source.sha256 != self.metadata.source.sha256
+        )
+        has_new_settings = self.changes.config or any(
+            started.config.get(name, value) != value for name, value in before.config.items()
+        )
+        has_new_model = any(map(self._has_new_model, self.router.models))
+        is_same_draw = (started.seed, started.order) == (before.seed, before.order)
+        is_new = has_new_code or has_new_settings or has_new_model or self.changes.seqs
+        return is_same_draw and not is_new
 
     def _has_new_model(self, role: str) -> bool:
         before = self._parent_models.get(role) or self._parent_models[DEFAULT_ROLE]
@@ -147,29 +146,28 @@ class Fork:
         is_same = self.router.model(role).identity == before.identity
         return takes_over or not is_same or serving in self._moved
 
-    def _pin(self, metadata: Metadata, before: Metadata) -> Metadata:
-        """Note each model's address: the one that the user gave, or else the parent's."""
+    def _chosen_roles(self, before: Metadata) -> set[str]:
+        """Those whose address the user gives now. Any other is asked where its parent's was."""
         options, parent = self.router.options, self.parent
-        shared, own = before.endpoint, dict(before.endpoints)
-        for role, model in self.router.served.items():
-            serving = role if role in self._parent_models else DEFAULT_ROLE
-            was = before.endpoints.get(serving, before.endpoint)
-            is_given, address = role in self.changes.models, self.router.address(role)
-            if model.base_url or (model.provider and is_given):
-                own[role] = address
-            elif role in own and (not is_given or model.name == parent.started.models.get(role)):
-                continue  # it needs its models file, as --base-url is for the others
-            elif not model.provider:
-                own.pop(role, None)
-                if options.base_url or not (shared or parent.uses_the_shared_endpoint):
-                    shared = address
-                elif not options.switch_endpoint:
-                    continue
-            has_moved = address != was if was else self.changes.at is not None
-            if has_moved and not options.switch_endpoint:
-                self._moved.add(role)
-        own = {role: address for role, address in own.items() if role in self.router.served}
-        return self.router.pin(replace(metadata, endpoint=shared, endpoints=own), parent.name)
+        has_no_address = not (before.endpoint or parent.uses_the_shared_endpoint)
+
+        def is_chosen(role: str, model: Model) -> bool:
+            is_given = role in self.changes.models
+            if model.base_url or model.provider:
+                return bool(model.base_url) or is_given
+            is_same = not is_given or model.name == parent.started.models.get(role)
+            if role in before.endpoints and is_same:
+                return False  # it needs its models file, as the base URL is for the others
+            return bool(options.base_url) or has_no_address
+
+        return {role for role, model in self.router.served.items() if is_chosen(role, model)}
+
+    def _has_moved(self, role: str, before: Metadata) -> bool:
+        was = before.endpoints.get(
+            role if role in self._parent_models else DEFAULT_ROLE, before.endpoint
+        )
+        has_moved = self.router.address(role) != was if was else self.changes.at is not None
+        return has_moved and not self.router.options.switch_endpoint
 
     def _first_event(self) -> RunStarted:
         before, changes = self.parent.started, self.changes
@@ -195,8 +193,7 @@ class Fork:
         if last == 0:
             return
         try:
-            if job.can_check_fork:
-                job.as_recorded(parent.started).execute(LogWriter(parent.path, last + 1))
+            job.check_against(parent, last)
         except Mismatch as mismatch:
             parting = describe(mismatch) if mismatch.recorded else None
         if job.started.order != parent.started.order:
@@ -222,67 +219,67 @@ class Fork:
 
 def inherited_from(
     parent: Recording,
-    may_reuse: Callable[[AnyResponse], bool],
+    started: RunStarted,
+    has_new_model: Callable[[str], bool] = lambda role: False,
     branch_point: int = 0,
     override: tuple[int, str] | None = None,
 ) -> Iterator[Entry]:
-    """A journal with a run's responses. One that may not be reused keeps only its place."""
-    logged: set[RequestId] = set()
-    for record in parent.events(*ANSWER_TYPES):
-        answer, is_history = record.data, record.seq <= branch_point
-        fields = msgspec.structs.asdict(answer)
-        response = msgspec.convert(fields, RESPONSE_TYPES[record.type], builtin_types=(bytes,))
-        if override and record.seq == override[0]:
-            http = fields["http"] and _by_hand(fields["http"], fields["params"], override[1])
-            response = Response(override[1], model=OVERRIDE, role=fields["role"], http=http)
-        entry = Entry(answer.request, answer.sample, "history" if is_history else "inherited")
-        logged.add(entry.id)
-        yield entry.holding(record.type, response) if is_history or may_reuse(response) else entry
-    for held in Journal(parent.folder).entries() if parent.folder else ():
-        if held.type and held.id not in logged and may_reuse(held.response()):  # paid, not logged
-            logged.add(held.id)
-            yield Entry(*held.id, "inherited", type=held.type, data=held.data)
+    receipts = []
+    with suppress(DamagedLog):  # the replies are sound, and their first cost is then unknown
+        receipts = parent.all_receipts()
+    journal = Journal(parent.folder) if parent.folder else None
+    return inheritance(parent, journal, receipts, started, has_new_model, branch_point, override)
 
 
-def _by_hand(http: Exchange, params: dict[str, Any], text: str) -> Exchange:
-    """A reply for a recorded program, in the form that it asked for."""
-    is_streamed = bool(params.get("stream"))
-    body = apis.reply_by_hand(http.api, text, is_streamed=is_streamed)
-    kind = apis.EVENT_STREAM if is_streamed else "application/json"
-    return replace(http, status=200, content_type=kind, body=body, hides_usage=False)
-
-
-def is_reusable_in(started: RunStarted) -> Callable[[AnyResponse], bool]:
-    """Tells whether a response may be reused in a run with these same models."""
-    models = models_in(started)
-
-    def is_reusable(response: AnyResponse) -> bool:
-        if isinstance(response, EffectResponse):  # its `rerun=` is known only once it is called
-            return response.error is None
-        model = models.get(getattr(response, "role", EMBEDDER)) or models[DEFAULT_ROLE]
-        # A reply from another model was inherited or typed by the user, so it is kept.
-        if model.name not in (response.model, AS_ASKED):
-            return True
-        is_rejection = getattr(response, "outcome", None) == "rejected"
-        return not (is_rejection or model.is_plain_function or model.name == RULES)
-
-    return is_reusable
+def _continued_on_the_server(parent: Recording, seq: int) -> int | None:
+    """The first call that the provider would answer from its own copy of the reply at `seq`."""
+    call = parent.get(seq, LlmCalled).data
+    ids = set(re.findall(r"\b(?:resp|msg)_\w+", call.http.body)) if call.http else ()
+    for later in parent.events(LlmCalled, start=seq + 1) if ids else ():
+        params, conversation = later.data.params, call.params.get("conversation")
+        is_shared = conversation and params.get("conversation") == conversation
+        if is_shared or params.get("previous_response_id") in ids:
+            return later.seq
+    return None
 
 
 def _checked(parent: Recording, changes: Changes, options: Options) -> Changes:
     """The changes, with `flip` moved to the decision that it stands for."""
     if changes.reply and changes.flip is not None:
-        raise BadInput("Give --reply or --flip, not both: the runs part at the first of them.")
+        raise BadInput(
+            "Give "
+            + option("reply")
+            + " or "
+            + option("flip")
+            + ", not both: the runs part at the first of them."
+        )
     if not all(0 <= seq < len(parent) for seq in changes.seqs):
         raise BadInput(f"{parent.name} has events 0 to {len(parent) - 1}. Give one of those.")
     if changes.at is not None and not (changes.models or options.base_url or options.models):
-        raise BadInput("--at says where a new model takes over. Name one with --model.")
+        raise BadInput(
+            option("at")
+            + " says where a new model takes over. Name one with "
+            + option("model")
+            + "."
+        )
     if EMBEDDER in changes.models and any(parent.events(TextEmbedded, at=changes.at or 0)):
-        raise BadInput("Two embedders' vectors cannot be compared. Leave out --at or --embedder.")
+        raise BadInput(
+            "Two embedders' vectors cannot be compared. Leave out "
+            + option("at")
+            + " or "
+            + option("embedder")
+            + "."
+        )
     if changes.reply:
         seq, text = changes.reply
         if not parent.is_a(seq, LlmCalled):
             raise BadInput(f"Event {seq} is not a reply. The `calls` view lists the replies.")
+        if later := _continued_on_the_server(parent, seq):
+            raise BadInput(
+                f"The call at event {later} goes on from a conversation that the provider keeps, "
+                "where a reply given by hand would not be. Have the program send its whole history "
+                "in `input`, in place of previous_response_id or conversation."
+            )
         return replace_fields(changes, reply=(seq, clean_text(text)))
     if changes.flip is None:
         return changes

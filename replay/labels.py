@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, command
 from simledger.events.event import Event
 from simledger.events.index import stamp_of
 from simledger.events.log import Log
@@ -41,7 +41,7 @@ class Labelling:
         if self.log.ending != "finished":
             raise BadInput(
                 f"The labelling {self.log.name} has not finished, so some of its labels are "
-                "missing. Run the same `simledger label` again."
+                "missing. Run the same " + command("label") + " again."
             )
         return self._by_head.get(run.head, [])
 

@@ -18,9 +18,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from simledger.engine.gateway.journal import Receipt
+from simledger.engine.gateway import CHARGED, RECEIPTS, Receipt
 from simledger.events.chain import checked_lines
-from simledger.events.encoding import encode
 from simledger.events.errors import BadInput, DamagedLog
 from simledger.events.index import stamp_of
 from simledger.replay.recording import EVENTS, Recording
@@ -34,7 +33,7 @@ _LEVEL = 12
 _CHUNK_BYTES = 4096  # small, since a chunk may inflate 30,000 times
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _SKIPPABLE, _COSTS = b"\x50\x2a\x4d\x18", b"simledger-costs"
-_STORE_FILES = (EVENTS, "run.json", "receipts.jsonl", "study.json")
+_STORE_FILES = (EVENTS, "run.json", RECEIPTS, CHARGED, "study.json")
 
 
 def kind_of(path: Path) -> str | None:
@@ -57,19 +56,20 @@ def write_pack(run: Recording, out: Path) -> None:
 
     size = run.index.offsets[-1]
     _check_size(size, run.name)
+    receipts = shareable_receipts(run)
     with _compressing(out, size) as packed:
         for line in run.lines(range(len(run))):
             packed.write(line)
     if run.knows_its_costs and not run.is_all_local:
-        costs = _COSTS + zstandard.compress(shareable_receipts(run), _LEVEL)
+        lines = msgspec.json.Encoder().encode_lines(receipts)
+        costs = _COSTS + zstandard.ZstdCompressor(_LEVEL, write_checksum=True).compress(lines)
         with out.open("ab") as file:
             file.write(_SKIPPABLE + struct.pack("<I", len(costs)) + costs)
 
 
-def shareable_receipts(run: Recording) -> bytes:
+def shareable_receipts(run: Recording) -> list[Receipt]:
     """Without the rest of each provider's body, which can name a host or a file."""
-    receipts = (msgspec.structs.replace(each, details={}) for each in run.receipts())
-    return b"".join(encode(each) + b"\n" for each in receipts)
+    return [msgspec.structs.replace(each, details={}) for each in run.all_receipts()]
 
 
 def write_store_pack(files: Iterable[tuple[str, bytes | Recording]], out: Path) -> None:
@@ -114,7 +114,7 @@ class Unpacked(Recording):
     def knows_its_costs(self) -> bool:
         return self._receipts is not None
 
-    def receipts(self) -> list[Receipt]:
+    def _stored_receipts(self) -> list[Receipt]:
         return self._receipts or []
 
     def _unpack(self, pack: Path) -> None:

@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from simledger.engine import config
-from simledger.engine.execute import Job, ScenarioCode
-from simledger.engine.gateway.models import RULES
-from simledger.engine.gateway.requests import EMBEDDER
-from simledger.engine.gateway.routing import Router
+from simledger.engine.execute import Code, Job, ScenarioCode
+from simledger.engine.gateway import Router
+from simledger.engine.models import RULES
+from simledger.engine.requests import EMBEDDER
 from simledger.events.core import FORMAT, Order, RunStarted
-from simledger.events.errors import BadInput, Diverged, unknown
+from simledger.events.errors import BadInput, Diverged, option, unknown
 from simledger.replay.recording import Recording
 
 
 def new_job(
-    code: ScenarioCode, layers: Sequence[Mapping[str, Any]], seed: Any, order: Order, router: Router
+    code: Code, layers: Sequence[Mapping[str, Any]], seed: Any, order: Order, router: Router
 ) -> Job:
     """Check the settings and fill in the defaults."""
     names = {model.name for role, model in router.models.items() if role != EMBEDDER}
@@ -26,16 +26,21 @@ def new_job(
     started = RunStarted(FORMAT, code.name, code.version, checked_seed(seed), logged, {}, "")
     started = router.logged_in(started, checked_order(order))
     router.secrets().refuse_in((started, files), "A setting or an input file")
-    return code.job(started, files)
+    job = code.job(started, files)
+    if job.started.is_program and isinstance(code, ScenarioCode):
+        raise BadInput(
+            f"Its log would read as a recorded program's. Rename the scenario {code.name}."
+        )
+    return job
 
 
-def job_of(code: ScenarioCode, run: Recording) -> Job:
+def job_of(code: Code, run: Recording) -> Job:
     """The job that made a stored run."""
     check_version(code, run)
     return code.job(*run.opening)
 
 
-def check_version(code: ScenarioCode, run: Recording) -> None:
+def check_version(code: Code, run: Recording) -> None:
     started = run.started
     if code.name == started.scenario and code.version != started.version:
         release = " (for a built-in scenario or its PARTS, simledger 0.1.0)" * (started.format == 1)
@@ -44,7 +49,7 @@ def check_version(code: ScenarioCode, run: Recording) -> None:
             f"this is version {code.version}, which logs other events. Use that version{release} "
             "to replay it, resume it or change one of its events. verify, sql, state and why work "
             "as it is. A plain fork pays for each request that the new version words differently, "
-            "so count those first with --dry-run."
+            "so count those first with " + option("dry_run", True) + "."
         )
 
 

@@ -1,30 +1,29 @@
 """A stored run: its log, with the metadata and receipts in its folder."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from simledger.engine.gateway.journal import Journal, Receipt, Spent
-from simledger.engine.gateway.models import AS_ASKED, Model, models_in, models_text
-from simledger.engine.gateway.options import Meter
-from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
+from simledger.engine.gateway import BY_HAND, Costs, Journal, Receipt, Spent
+from simledger.engine.models import AS_ASKED, Model, models_in, models_text
+from simledger.engine.options import Meter
+from simledger.engine.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.events.chain import ENDINGS
-from simledger.events.core import LlmCalled
-from simledger.events.errors import BadInput, DamagedLog
+from simledger.events.core import LlmCalled, TextEmbedded
+from simledger.events.errors import BadInput, DamagedLog, command
 from simledger.events.event import Event, Record
 from simledger.events.index import Index, index_of
 from simledger.events.log import Log
 from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection, project
 from simledger.projections.rows import Rows
-from simledger.replay import locks
-from simledger.replay.metadata import Metadata
+from simledger.replay.folders import Metadata, holding_lock, is_locked
 
 if TYPE_CHECKING:
     from simledger.replay.tables import RunSource
@@ -38,6 +37,8 @@ Status = Literal["finished", "failed", "running", "stopped"]
 
 
 class _Asked(msgspec.Struct):
+    request: str
+    sample: int
     model: str
 
 
@@ -69,7 +70,7 @@ class Recording(Log):
             raise DamagedLog(
                 f"{self.name} is damaged: it had ended, but its log is cut short after event "
                 f"{len(index.offsets) - 2}. Restore the log from a copy, or keep the replies that "
-                "are left with `simledger fork`."
+                "are left with " + command("fork") + "."
             )
         return index
 
@@ -113,6 +114,34 @@ class Recording(Log):
         return Metadata.read(self.folder) if self.folder else None
 
     def receipts(self) -> list[Receipt]:
+        """One for each call that this run paid for. None at all if they are damaged."""
+        with suppress(DamagedLog):
+            return [
+                each for each in self._stored_receipts() if each.attempts and not each.reused_from
+            ]
+        return []
+
+    def all_receipts(self) -> list[Receipt]:
+        """With those of reused replies and lost calls. A missing one has an unknown cost."""
+        tags = LlmCalled.tag, TextEmbedded.tag
+        free = {BY_HAND, *(m.name for m in models_in(self.started).values() if m.is_inline)}
+        # The log is read first, since a live run journals a bill before it logs the call.
+        seqs = [seq for tag in tags for seq in self.seqs(tag)] if not self.is_all_local else []
+        found = {(each.request, each.sample): each for each in self._stored_receipts()}
+        if sum(each.attempts > 0 for each in found.values()) >= len(seqs) and self.ending:
+            return list(found.values())
+        # Before format 3, a fork kept no receipts for the replies that it reused.
+        parent = self.started.parent if self.started.format < 3 else None
+        for call in (record.data for record in self.read(seqs, _Asked)):
+            id, is_paid = (
+                (call.request, call.sample),
+                call.model not in free and "/" not in call.request,
+            )
+            if is_paid and not (id in found and found[id].attempts):
+                found[id] = Receipt(*id, attempts=0, reused_from=parent.head if parent else None)
+        return list(found.values())
+
+    def _stored_receipts(self) -> list[Receipt]:
         return Journal(self.folder).receipts() if self.folder else []
 
     @property
@@ -133,7 +162,7 @@ class Recording(Log):
 
     @property
     def uses_the_shared_endpoint(self) -> bool:
-        """Whether a model was asked at --base-url, or else at OpenAI."""
+        """Whether a model was asked at the base URL, or else at OpenAI."""
         own = self.metadata.endpoints if self.metadata else {}
         models = models_in(self.started).items()
         return any(m.is_served and not m.provider and role not in own for role, m in models)
@@ -150,12 +179,24 @@ class Recording(Log):
     @property
     def cost(self) -> float | None:
         """Dollars paid for this run's own calls, or None if that is not known."""
-        if any(model.is_plain_function and model.is_inline for model in self._chat_models):
-            return None
-        if not self.knows_its_costs and not self.is_all_local:
-            return None
-        amounts = [receipt.usd for receipt in self.receipts()]
-        return None if None in amounts else math.fsum(filter(None, amounts))
+        return self.costs.bought
+
+    @property
+    def costs(self) -> Costs:
+        """What it bought, what the replies that it reused first cost, and what it may have lost."""
+        try:
+            is_known = self.knows_its_costs or self.is_all_local
+            costs = Costs.of(self.all_receipts()) if is_known else None
+        except DamagedLog:
+            costs = None
+        if costs is None:
+            return Costs(None, None if self.started.parent else 0.0)
+        if costs.lost_calls and self.status == "running":  # they may still be in flight
+            costs = replace(costs, lost_calls=0, lost=0.0)
+        has_function = any(
+            model.is_plain_function and model.is_inline for model in self._chat_models
+        )
+        return replace(costs, bought=None) if has_function else costs
 
     @property
     def _chat_models(self) -> list[Model]:
@@ -175,21 +216,21 @@ class Recording(Log):
     def status(self) -> Status:
         if self.ending:
             return self.ending
-        return "running" if self.folder and locks.is_held(self.folder) else "stopped"
+        return "running" if self.folder and is_locked(self.folder) else "stopped"
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Hold the one writer's lock, and give the run's folder."""
         if self.folder is None:
             raise BadInput(
-                f"{self.name} is not a run's folder. Use `simledger fork` to go on from it."
+                f"{self.name} is not a run's folder. Use " + command("fork") + " to go on from it."
             )
-        with locks.holding(self.folder, f"writing {self.name}"):
+        with holding_lock(self.folder, f"writing {self.name}"):
             yield self.folder
 
     def summary(self) -> dict[str, Any]:
         """The run's row of the `runs` view."""
-        started = self.started
+        started, costs = self.started, self.costs
         return {
             "run": self.name,
             "scenario": started.scenario,
@@ -200,11 +241,13 @@ class Recording(Log):
             "embedder": started.embedder,
             "events": len(self),
             "calls": len(self.seqs(LlmCalled.tag)),
-            "cost": self.cost,
+            "cost": costs.bought,
             "head": self.head,
             "parent": started.parent and started.parent.head,
             "config": started.config,
             "results": self.results,
+            "reused_cost": costs.reused,
+            "lost_calls": costs.lost_calls,
         }
 
     def reread(self, *, cached: bool = True, may_be_cut: bool = False) -> "Recording":

@@ -6,7 +6,6 @@ until the run ends or stops.
 
 import os
 import platform
-import shlex
 import shutil
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -14,71 +13,60 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace as replace_fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Protocol
+from typing import TYPE_CHECKING, BinaryIO
 
 from msgspec.structs import replace
 
 from simledger.engine.calls import MostlyUnusable
-from simledger.engine.execute import halting, place_of, write_opening
-from simledger.engine.gateway.gateway import DryGateway, Gateway
-from simledger.engine.gateway.journal import Entry, Journal, Spent
-from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.models import Embedder, GivenModel, ModelFunction, models_in
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.routing import Router
-from simledger.events.core import InputRead, RunStarted
+from simledger.engine.execute import Job, halting, place_of, write_opening
+from simledger.engine.gateway import DryGateway, Entry, Gateway, Journal, Router, Spent
+from simledger.engine.keys import Secrets
+from simledger.engine.models import Embedder, GivenModel, ModelFunction, models_in
+from simledger.engine.options import Options
 from simledger.events.errors import (
     BadInput,
     Diverged,
+    Message,
     OverBudget,
     ProgramFailed,
+    ReuseUnclear,
     ScenarioFailed,
     SimledgerError,
     Stopped,
-    UndeclaredEffect,
+    command,
+    message_of,
+    option,
+    parts_of,
 )
 from simledger.events.writer import LogWriter, Mismatch
 from simledger.replay.differences import describe
-from simledger.replay.metadata import Metadata, Source
+from simledger.replay.folders import Metadata, Source
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import Store
 
 if TYPE_CHECKING:
-    from simledger.engine.gateway.limiter import Limits
+    from simledger.engine.gateway import Limits
 
 ERROR = "error.txt"
-
-
-class Work(Protocol):
-    """A scenario's `Job`, or an outside program."""
-
-    @property
-    def started(self) -> RunStarted: ...
-    @property
-    def files(self) -> tuple[InputRead, ...]: ...
-    @property
-    def rules(self) -> ModelFunction | None: ...
-
-    def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None: ...
 
 
 def record(
     store: Store,
     name: str,
-    work: Work,
+    job: Job,
     router: Router,
     metadata: Metadata,
     limits: "Limits | None" = None,
 ) -> Recording:
-    metadata = router.pin(metadata, name, is_new=True)
+    metadata = router.pin(metadata, name, chosen=router.served)
     router.check()
-    return start(store, name, work, router, metadata, None, limits)
+    return start(store, name, job, router, metadata, None, limits)
 
 
 def start(
     store: Store,
     name: str,
-    work: Work,
+    job: Job,
     router: Router,
     metadata: Metadata,
     inherited: Iterable[Entry] | None = None,
@@ -86,15 +74,15 @@ def start(
 ) -> Recording:
     """Make a new run and take it as far as it goes. `limits` is a study's, for one of its cells."""
     is_new_store = not store.path.exists()
-    run = create(store, name, work, router, metadata, inherited)
+    run = create(store, name, job, router, metadata, inherited)
     with run.writing() as folder:
-        runner = _Runner(run, folder, router, work.rules, limits)
+        runner = _Runner(run, folder, router, job.code.rules, limits)
         try:
-            return runner.advance(work, run.metadata or metadata)
+            return runner.advance(job, run.metadata or metadata)
         except (BadInput, Diverged) as error:  # found only on the way, such as a missing model
             if runner.has_paid:
-                if isinstance(error, UndeclaredEffect):
-                    raise runner.stopped(Stopped(str(error))) from None
+                if isinstance(error, ReuseUnclear):
+                    raise runner.stopped(Stopped(message_of(error))) from None
                 raise
             shutil.rmtree(folder, ignore_errors=True)
             if is_new_store:
@@ -106,7 +94,7 @@ def start(
 def create(
     store: Store,
     name: str,
-    work: Work,
+    job: Job,
     router: Router,
     metadata: Metadata,
     inherited: Iterable[Entry] | None,
@@ -120,28 +108,28 @@ def create(
         with (folder / EVENTS).open("wb") as file:
             writer = LogWriter(folder / EVENTS, 0, open_end=lambda: file)
             with halting(writer):
-                write_opening(writer, work.started, work.files)
+                write_opening(writer, job.started, job.files)
             file.flush()
             os.fsync(file.fileno())
 
-    router.secrets().refuse_in((work.started, work.files), "A setting or an input file")
+    router.secrets().refuse_in((job.started, job.files), "A setting or an input file")
     return store.create(name, fill)
 
 
 def dry_run(
-    scratch: Store, work: Work, router: Router, metadata: Metadata, inherited: Iterable[Entry] = ()
+    scratch: Store, job: Job, router: Router, metadata: Metadata, inherited: Iterable[Entry] = ()
 ) -> Recording:
     """Buy nothing: the rule-based players answer each new request.
 
     The run has no ending if it reaches a request that they cannot answer.
     """
-    run = create(scratch, "dry-run", work, router, metadata, inherited)
+    run = create(scratch, "dry-run", job, router, metadata, inherited)
     unlimited = Router(router.models, replace_fields(router.options, max_calls=None, budget=None))
-    gateway = DryGateway(unlimited, work.rules, Journal(run.path.parent), Spent())
+    gateway = DryGateway(unlimited, job.code.rules, run.path.parent, Spent())
     with run.path.open("ab") as end, suppress(OverBudget):
         writer = LogWriter(run.path, open_end=lambda: end)
         try:
-            work.execute(writer, gateway)
+            job.execute(writer, gateway)
         finally:
             gateway.close(hurry=True)
     run.index, run.meter = writer.index, gateway.meter
@@ -150,7 +138,7 @@ def dry_run(
 
 def resume(
     run: Recording,
-    work: Callable[[Recording], Work],
+    job_of: Callable[[Recording], Job],
     source: Source | None,
     models: Mapping[str, GivenModel | Embedder],
     options: Options,
@@ -165,8 +153,8 @@ def resume(
         router = _same_router(run, models, options if limits else metadata.fill(options))
         metadata = router.saved_in(router.pin(metadata, run.name))
         router.check()
-        job = work(run)
-        runner = _Runner(run, folder, router, job.rules, limits)
+        job = job_of(run)
+        runner = _Runner(run, folder, router, job.code.rules, limits)
         return runner.advance(job, replace(metadata, source=source or metadata.source))
 
 
@@ -179,14 +167,13 @@ def _same_router(
         raise BadInput(
             f"{run.name} uses {run.models}, with the embedder {run.started.embedder}, and a "
             "resumed run keeps them and their params. To change one, use "
-            "`simledger fork --at SEQ --model NAME`."
+            + command("fork", None, option("at", blank="SEQ"), option("model", blank="NAME"))
+            + "."
         )
     return router
 
 
-def replay(
-    run: Recording, work: Work, out: Path | None = None, router: Router | None = None
-) -> None:
+def replay(run: Recording, job: Job, out: Path | None = None, router: Router | None = None) -> None:
     """Make every line again and compare. Nothing is asked, and nothing in the run is changed.
 
     With a router it also checks what a resume would: rules and rerun=True effects run again.
@@ -197,17 +184,17 @@ def replay(
         echo = (lambda line: file.write(secrets.redact_bytes(line))) if file else None
         writer, gateway = LogWriter(run.path, echo=echo), None
         if router:
-            gateway = Gateway(router, work.rules, Journal(run.path.parent), run.spent)
+            gateway = Gateway(router, job.code.rules, run.path.parent, run.spent)
             stack.callback(gateway.close, hurry=True)
         try:
-            work.execute(writer, gateway)
+            job.execute(writer, gateway)
         except Mismatch as mismatch:
             # Equal lines are chained, so only a failure needs the chain checked.
             last = len(run.reread(may_be_cut=True)) - 1
             if mismatch.recorded is None:
                 raise Diverged(
                     f"{run.name} replays up to event {last}, but its log has no ending: "
-                    "it was cut, or the run is still going or waits for `simledger resume`."
+                    "it was cut, or the run is still going or waits for " + command("resume") + "."
                 ) from None
             raise _diverged(run, mismatch, secrets) from None
     if writer.index.offsets[-1] != run.path.stat().st_size:
@@ -228,10 +215,11 @@ class _Runner:
     ) -> None:
         self._run, self._folder = run, folder
         self._journal = Journal(folder)
-        self._gateway = Gateway(router, rules, self._journal, limits or run.spent)
+        self._gateway = Gateway(router, rules, folder, limits or run.spent)
         self._secrets = self._gateway.secrets
         self._metadata: Metadata | None = None  # set when the code has replayed the whole log
         self._end: BinaryIO | None = None
+        self._length = 0  # of the part of the log that is made again
 
     @property
     def has_paid(self) -> bool:
@@ -244,20 +232,23 @@ class _Runner:
             entry.step in ("arrived", "cut", "broke off") for entry in self._journal.entries()
         )
 
-    def advance(self, work: Work, metadata: Metadata) -> Recording:
+    def advance(self, job: Job, metadata: Metadata) -> Recording:
         run = self._run
+        self._length = length = job.resumable_length(run)
 
         def open_end() -> BinaryIO:
             self._metadata = replace(metadata, stopped=None, events=None)
             if self._metadata != run.metadata:
                 self._metadata.write(self._folder)
-            os.truncate(run.path, run.index.offsets[-1])  # cuts a torn last line
+            os.truncate(run.path, run.index.offsets[length])  # also cuts a torn last line
             self._end = run.path.open("ab", buffering=2**16)
             return self._end
 
         try:
-            writer = LogWriter(run.path, len(run), open_end=open_end, secrets=self._secrets.encoded)
-            error = self._write(work, writer)
+            writer = LogWriter(
+                run.path, length, open_end=open_end, key_advice=self._secrets.advice_on
+            )
+            error = self._write(job, writer)
             replace(metadata, stopped=None, events=writer.length).write(self._folder)
             if error is None:  # a failed run may hold paid replies that it never logged
                 self._journal.compact()
@@ -273,15 +264,17 @@ class _Runner:
         except Stopped as stop:
             raise self.stopped(stop) from self._without_keys(stop.__cause__)
         if error:
-            raise self._failed(error) from self._without_keys(error)
+            failed = self._failed(error)
+            self._gateway.diagnostics.stop("failure", failed.reason or str(failed))
+            raise failed from self._without_keys(error)
         ended = run.reread()
         ended.index, ended.meter = writer.index, self._gateway.meter
         return ended
 
-    def _write(self, work: Work, writer: LogWriter) -> Exception | None:
+    def _write(self, job: Job, writer: LogWriter) -> Exception | None:
         hurry, keep = False, None
         try:
-            error = work.execute(writer, self._gateway)
+            error = job.execute(writer, self._gateway)
             if self._end:  # the journal may go only once the log is safe
                 self._end.flush()
                 os.fsync(self._end.fileno())
@@ -292,7 +285,7 @@ class _Runner:
         except MostlyUnusable as stop:
             # The server is at fault, so cut the rejections from the log. A resume asks again.
             if stop.first_rejection is not None:
-                keep = writer.index.offsets[max(stop.first_rejection, len(self._run))]
+                keep = writer.index.offsets[max(stop.first_rejection, self._length)]
             raise
         finally:
             with suppress(OSError):
@@ -302,38 +295,48 @@ class _Runner:
                     os.truncate(self._run.path, keep)
             self._gateway.close(hurry=hurry)
 
-    @property
-    def _arguments(self) -> str:
-        return shlex.quote(self._run.name) + " -- COMMAND" * self._run.started.is_program
+    def _command(self, name: str, *options: Message) -> Message:
+        program = [option("command", blank="COMMAND")] * self._run.started.is_program
+        return command(name, self._run.name, *options, *program)
 
     def stopped(self, stop: Stopped) -> Stopped:
         bug = f"{self._report(stop.__cause__)} Fix it first." if stop.__cause__ else ""
-        name, reason = self._run.name, self._secrets.redact_message(f"{stop}{bug}")
+        name, reason = self._run.name, self._secrets.redact_message(message_of(stop) + bug)
+        self._gateway.diagnostics.stop("stop", reason)
         if self._metadata:
             with suppress(OSError):
-                replace(self._metadata, stopped=reason).write(self._folder)
+                replace(self._metadata, stopped=parts_of(reason)).write(self._folder)
         error = type(stop)(
-            f"{name} stopped. {reason}\nEvery reply that arrived is kept. "
-            f"Continue with `simledger resume {self._arguments}`, and the same store and server."
+            f"{name} stopped. "
+            + reason
+            + "\nEvery reply that arrived is kept. Continue with "
+            + self._command("resume")
+            + ", and the same store and server."
         )
         error.reason, error.exit_code = reason, stop.exit_code
         return error
 
     def _failed(self, error: Exception) -> SimledgerError:
         if isinstance(error, BadInput):  # the scenario's own verdict on a setting or a model
-            return BadInput(self._secrets.redact_message(str(error)))
+            return BadInput(self._secrets.redact_message(message_of(error)))
         if isinstance(error, ProgramFailed):
             failed = ProgramFailed(
                 error.exit_code,
                 f"{self._run.name} failed. {error} Fix it, then keep the paid replies with "
-                f"`simledger fork {self._arguments}`.",
+                + self._command("fork")
+                + ".",
             )
             failed.reason = str(error)
             return failed
         name, account = self._run.name, self._report(error)
         failure = ScenarioFailed(
             f"{name} failed{account} Fix the cause, then keep the paid replies with "
-            f"`simledger fork {shlex.quote(name)} --name NEW`, adding --scenario FILE or --set K=V."
+            + self._command("fork", option("name", blank="NEW"))
+            + ", adding "
+            + option("scenario", blank="FILE")
+            + " or "
+            + option("config", key="K", blank="V")
+            + "."
         )
         failure.reason = f"It failed{place_of(error)}. {self._secrets.describe(error)}"
         return failure
@@ -356,7 +359,7 @@ def _already_ended(run: Recording, folder: Path) -> Recording:
     if run.ending == "failed":
         raise BadInput(
             f"{run.name} ended in an error of its scenario, which would come again. "
-            "Fix it, and use `simledger fork` to keep the paid replies."
+            "Fix it, and use " + command("fork") + " to keep the paid replies."
         )
     try:
         Journal(folder).compact()  # in case the process died just before this step
@@ -372,10 +375,11 @@ def _diverged(run: Recording, mismatch: Mismatch, secrets: Secrets) -> Diverged:
     advice = mismatch.advice or (
         "Either the scenario has changed, or it uses something that the log does not hold, such "
         "as a clock or a file. Restore the code, or keep the change and the paid replies with "
-        "`simledger fork`."
+        + command("fork")
+        + "."
     )
     reason = secrets.redact_message(f"{run.name} diverges {describe(mismatch)}{cause}")
-    error = Diverged(f"{reason}\nNo model was called. {advice}")
+    error = Diverged(reason + "\nNo model was called. " + advice)
     error.reason = reason
     return error
 
@@ -383,6 +387,8 @@ def _diverged(run: Recording, mismatch: Mismatch, secrets: Secrets) -> Diverged:
 def _changed(run: Recording, difference: Diverged) -> str:
     return (
         f"{run.name} cannot go on. {difference} Restore the code and its state, or keep the "
-        "change and the paid replies with a plain `simledger fork`. An effect that never gives "
+        "change and the paid replies with a plain "
+        + command("fork")
+        + ". An effect that never gives "
         "one result twice needs rerun=False."
     )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, option, unknown
 from simledger.replay.pack import READ_ONLY, Unpacked, kind_of, unpacked_store
 from simledger.replay.recording import EVENTS, Recording
 
@@ -30,7 +30,9 @@ class Store:
         if self.path.is_file() and kind_of(self.path) == "study":
             self.path = unpacked_store(self.path)
         if self.path.exists() and not self.path.is_dir():
-            raise BadInput(f"The store {self.path} is a file. Give --store a folder.")
+            raise BadInput(
+                f"The store {self.path} is a file. Give " + option("store") + " a folder."
+            )
 
     def names(self) -> list[str]:
         folders = self.path.iterdir() if self.path.is_dir() else ()
@@ -56,7 +58,11 @@ class Store:
         if not os.path.isfile(path):  # noqa: PTH113
             raise unknown("run", str(run), self.names())
         if (kind := kind_of(path)) == "study":
-            raise BadInput(f"{run} is a study's pack. Name one of its runs, with --store {run}.")
+            raise BadInput(
+                f"{run} is a study's pack. Name one of its runs, with "
+                + option("store", str(run))
+                + "."
+            )
         if kind == "run":
             return Unpacked(path)
         if path.name == EVENTS:
@@ -83,12 +89,12 @@ class Store:
         if (self.path / name).exists():
             raise BadInput(
                 f"The name {name!r} is in use in {self.path}, and a run is never overwritten. "
-                "Choose another with --name."
+                "Choose another with " + option("name") + "."
             )
         if twin := self._name_like(name):
             raise BadInput(
                 f"{name!r} differs only by letter case from the run {twin!r}, and on macOS or "
-                "Windows they would be one folder. Choose another with --name."
+                "Windows they would be one folder. Choose another with " + option("name") + "."
             )
 
     def _name_like(self, name: str) -> str | None:
@@ -116,7 +122,7 @@ class Store:
         except OSError as error:
             raise BadInput(
                 f"The store {self.path} cannot be written: {error.strerror}. "
-                "Make room, or choose another with --store."
+                "Make room, or choose another with " + option("store") + "."
             ) from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import astuple
 
-from simledger.engine.gateway.journal import Receipt
-from simledger.events.errors import BadInput
+from simledger.engine.gateway import Receipt
+from simledger.events.errors import BadInput, option
 from simledger.events.log import Log
 from simledger.events.shapes import common_shape
 from simledger.projections.database import Database, Table
@@ -30,6 +30,8 @@ _RUNS = {
     "parent": "str",
     "config": "json",
     "results": "json",
+    "reused_cost": "float",
+    "lost_calls": "int",
 }
 _LABELS = {"run": "str", "seq": "int", "name": "str", "value": "str", "model": "str"}
 _RECEIPTS = {
@@ -72,7 +74,7 @@ def database_of(runs: Sequence[RunSource], more: Mapping[str, Table] | None = No
 def _receipts(runs: Sequence[RunSource]) -> Iterator[tuple[Any, ...]]:
     for run in runs:
         for paid in run.receipts():
-            yield run.log.name, *astuple(paid)
+            yield run.log.name, *astuple(paid)[: len(_RECEIPTS) - 1]
 
 
 def _histories(runs: Sequence[RunSource], view: str | None) -> tuple[dict[str, Table], list[str]]:
@@ -107,8 +109,11 @@ def _table(name: str, folds: Folds, skipped: list[tuple[RunSource, str]]) -> Tab
             has_it = name in map(str.lower, noted) if noted else any(map(run.log.seqs, tags))
             if has_it and (noted or run.log not in covered):
                 raise BadInput(
-                    f"{name}{_HISTORY} would lack the rows of {run.log.name}. {why_not} "
-                    "Or leave it out, by naming the others with --run."
+                    f"{name}{_HISTORY} would lack the rows of {run.log.name}. "
+                    + why_not
+                    + " Or leave it out, by naming the others with "
+                    + option("runs")
+                    + "."
                 )
         return _history(folds, list(columns))
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from simledger.events.core import LlmCalled
-from simledger.events.encoding import encode
+from simledger.events.encoding import encode, text_of
 from simledger.events.errors import BadInput, unknown
 from simledger.events.event import Event, Record
-from simledger.events.log import text_of
 from simledger.events.shared import (
     AgentBorn,
     AgentDied,

@@ -117,3 +117,12 @@ def test_a_fork_takes_the_replies_that_came_while_it_waited_for_its_parents_last
     model = Model(first_is_last, name="b")
     forked = simledger.fork(parent, model=model, config={"size": 2}, progress=give_up)
     assert sorted(forked.results["result"]) == ["0", "1"]
+
+
+def test_a_scenario_may_be_named_program():
+    @simledger.scenario(rules=lambda request: "Yes.")
+    async def program(run):
+        await run.gather(run.chat("One."), run.chat("Two."))
+
+    run = simledger.record(program, order="arrival")
+    assert simledger.replay(run).head == run.head

@@ -20,10 +20,14 @@ def wide(**params):
     return crowd
 
 
+def tokens_in(request):
+    return request.get("max_tokens", 5000)  # with no cap, the model ends by itself
+
+
 def costly(request):
     """Uses all the output that it is allowed."""
     time.sleep(0.005)
-    return completion("ok", usage={"prompt_tokens": 20, "completion_tokens": request["max_tokens"]})
+    return completion("ok", usage={"prompt_tokens": 20, "completion_tokens": tokens_in(request)})
 
 
 @pytest.mark.parametrize("limit", [0, 1, 23])
@@ -56,7 +60,7 @@ def test_no_dollar_budget_is_passed(serve, params):
     access = {"base_url": server.url, "concurrency": 16}
 
     def billed():
-        return sum(20 + request["max_tokens"] for request in server.requests) / 1000
+        return sum(20 + tokens_in(request) for request in server.requests) / 1000
 
     with pytest.raises(simledger.Stopped, match="budget="):
         simledger.record(wide(**params), name="a", model="m", prices=PRICES, budget=0, **access)
@@ -92,7 +96,7 @@ def test_a_dollar_budget_on_an_unpriced_model_is_refused(cli, serve, auction_fil
     assert "--price homemade=" in cli(f"{command} --budget 5", expect=2).err
     assert not server.requests
     assert not Path("runs").exists()
-    assert "unpriced" in cli(command).out
+    assert "cost unknown" in cli(command).out
     assert "$0.0036" in cli(f"{command} --budget 5 --price homemade=1,2").out
 
 

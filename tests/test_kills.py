@@ -26,7 +26,10 @@ SMALL = {
     "latent": {"episodes": 2, "steps": 7, "map_view": "text"},
     "signalling": {"rounds": 75, "permutations": 10},
 }
-PRELOADED = ["simledger.engine.gateway.client", *(f"simledger.scenarios.{name}" for name in SMALL)]
+PRELOADED = [
+    "simledger.engine.gateway.transport",
+    *(f"simledger.scenarios.{name}" for name in SMALL),
+]
 KILLS, CONCURRENCY = 50, 4
 
 

@@ -142,7 +142,7 @@ def test_verify_checks_money_from_the_log_alone(cli, recorded, auction_file, cha
 def test_a_newer_format_and_changed_line_ends_are_named(cli, recorded):
     LOG.write_bytes(b"".join(recorded).replace(b"\n", b"\r\n"))
     assert "CRLF" in cli("verify a", expect=1).err
-    raw_logs.forge(LOG, 0, format=3)
+    raw_logs.forge(LOG, 0, format=4)
     assert "Upgrade" in cli("verify a", expect=2).err
 
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from functools import partial
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 from tempfile import mkdtemp
 from zlib import crc32
@@ -308,7 +308,7 @@ def test_any_stops_edits_and_reuse_give_a_fresh_runs_results_or_a_refusal(branch
         if edit:
             code[edit] += 1
             is_edited = True
-        options = common | {"effects": effects, "max_calls": max_calls}
+        options = common | {"effects": effects, "max_calls": max_calls, "buy_again": True}
         config, new_name = {"rounds": rounds}, f"run-{number}"
         try:
             if action == "record":
@@ -347,3 +347,102 @@ def test_an_async_effect_may_record_a_run_of_its_own():
         return {"n": (await run.effect(nested, rerun=False)).value}
 
     assert simledger.record(outer).results == {"n": 3}
+
+
+class Shop:
+    def __init__(self, cost):
+        self.cost, self.asked = cost, 0
+
+    def price(self):
+        self.asked += 1
+        return self.cost
+
+
+def priced_at(cost):
+    def price():
+        return cost
+
+    return price
+
+
+class Opaque:
+    """Two of these look alike from outside."""
+
+    def __init__(self, cost):
+        self.costs = repeat(cost)
+
+    def price(self):
+        return next(self.costs)
+
+
+class Regions(BaseModel):
+    regions: list[str] = ["us", "eu"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda cost: Shop(cost).price,
+        priced_at,
+        lambda cost: (lambda: 10) if cost == 10 else (lambda: 99),
+        lambda cost: partial(Shop.price, Shop(cost)),
+        lambda cost: Opaque(cost).price,
+    ],
+)
+@pytest.mark.parametrize("effects", [None, "keep"])
+def test_a_fork_never_takes_the_result_of_another_object(make, effects):
+    is_named = False
+
+    @scenario
+    async def shopping(run, config: Regions):
+        prices = {"us": make(10), "eu": make(99)}
+        asking = (
+            run.effect(prices[r], rerun=False, version=r if is_named else None)
+            for r in config.regions
+        )
+        return [result.value for result in await run.gather(*asking)]
+
+    change = {"config": {"regions": ["eu"]}, "effects": effects}
+    with pytest.raises(BadInput, match="name each one"):
+        simledger.fork(simledger.record(shopping), **change)
+    is_named = True
+    fork = simledger.fork(simledger.record(shopping), **change)
+    assert (fork.results["result"], fork.meter.kept) == ([99], 1)
+
+
+def test_an_objects_results_are_kept_while_it_begins_as_it_did():
+    cost = 10
+
+    @scenario
+    async def shopping(run):
+        shop = Shop(cost)
+        return [(await run.effect(shop.price, rerun=False)).value for _ in range(3)]
+
+    run = simledger.record(shopping)
+    assert simledger.fork(simledger.fork(run)).meter.kept == 3
+    cost = 99
+    with pytest.raises(BadInput, match="may not be the one"):
+        simledger.fork(run)
+    assert simledger.fork(run, effects="keep").results["result"] == [10] * 3
+
+
+def test_a_fork_with_no_change_that_can_reuse_nothing_asks_before_it_pays(serve):
+    names = ["ada", "bo"]  # as a set gives them, in an order that another process may not share
+
+    @scenario
+    async def greeting(run):
+        await run.gather(run.chat(f"Greet {names}."), run.chat(f"Thank {names}."))
+
+    options = {"base_url": (server := serve(lambda request: "Hello.")).url}
+    run = simledger.record(greeting, model="m", **options)
+    simledger.sweep({"scenario": greeting, "seeds": [1]}, name="old", model="m", **options)
+    names.reverse()
+    with pytest.raises(BadInput, match=r"parent's 2 replies.*PYTHONHASHSEED.*buy_again=True"):
+        simledger.fork(run, name="b", **options)
+    with pytest.raises(Stopped, match="buy_again=True"):
+        simledger.sweep(
+            {"scenario": greeting, "seeds": [1]}, name="new", reuse="old", model="m", **options
+        )
+    assert len(server.requests) == 4
+    assert simledger.fork(run, name="b", buy_again=True, **options).meter.bought == 2
+    assert simledger.fork(run, model="other", **options).meter.bought == 2

@@ -11,9 +11,11 @@ import typer
 
 from simledger.cli import auditing, demo, reading, running, studying, viewing
 from simledger.cli.terminal import printable
+from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.execute import place_of
-from simledger.engine.gateway.keys import Secrets
-from simledger.events.errors import SimledgerError
+from simledger.engine.keys import Secrets
+from simledger.events.errors import SimledgerError, message_of
+from simledger.wording import with_flags
 
 _RUN_SCENARIO_CODE = {"run", "resume", "fork", "replay", "sweep", "why"}
 
@@ -89,10 +91,11 @@ def main() -> None:
         # On Windows a pipe is cp1252, which cannot hold most of what a model may write, and
         # translating line ends would put a blank line after each row of CSV.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    Diagnostics.wording = with_flags
     try:
         app(prog_name="simledger")
     except SimledgerError as error:
-        print(printable(Secrets().redact_message(str(error))), file=sys.stderr)
+        print(printable(Secrets().redact_message(message_of(error))), file=sys.stderr)
         sys.exit(error.exit_code)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -108,3 +111,5 @@ def main() -> None:
         what = Secrets().describe(error)
         print(printable(f"The scenario's code failed{place}. {what}"), file=sys.stderr)
         sys.exit(1)
+    finally:
+        Diagnostics.wording = str

@@ -9,7 +9,7 @@ from simledger.cli import options as flags
 from simledger.cli.displays import say_explanation, say_headline
 from simledger.cli.terminal import progress, say, say_table
 from simledger.definition import Demo
-from simledger.engine.gateway.models import SUGGESTED_MODEL
+from simledger.engine.models import SUGGESTED_MODEL
 from simledger.events.errors import DamagedLog
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import Store

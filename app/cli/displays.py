@@ -6,9 +6,10 @@ from typing import Any
 
 from simledger.cli.options import Format
 from simledger.cli.terminal import cell, printable, say, say_diff, say_fields, say_json, say_table
-from simledger.engine.gateway.models import RULES
-from simledger.engine.gateway.options import Meter, dollars
-from simledger.engine.gateway.requests import DEFAULT_ROLE
+from simledger.engine.gateway import dollars
+from simledger.engine.models import RULES
+from simledger.engine.options import Meter
+from simledger.engine.requests import DEFAULT_ROLE
 from simledger.events.core import LlmCalled
 from simledger.labelling import Labels
 from simledger.replay.comparison import Comparison, Differences, WhatIf
@@ -87,7 +88,7 @@ def say_headline(run: Recording) -> None:
     tokens = f"{run.meter.tokens:,} tokens, " if run.meter and run.meter.tokens else ""
     say(
         f"{summary['status']}: {summary['events']:,} events, {summary['calls']:,} calls, "
-        f"{tokens}{dollars(summary['cost'])}"
+        f"{tokens}{run.costs}"
     )
 
 

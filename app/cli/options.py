@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from simledger.engine.config import read_toml
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.requests import DEFAULT_ROLE
+from simledger.engine.options import Options
+from simledger.engine.requests import DEFAULT_ROLE
 from simledger.events.errors import BadInput
 
 
@@ -106,6 +106,12 @@ def _options(
     allow_unusable: Annotated[
         bool, Option("--allow-unusable", help="Go on though most replies are unusable.")
     ] = False,
+    allow_fake_keys: Annotated[
+        bool, Option("--allow-fake-keys", help="Log and send text that only has a key's form.")
+    ] = False,
+    buy_again: Annotated[
+        bool, Option("--buy-again", help="Let an unchanged fork pay though it reuses nothing.")
+    ] = False,
     reject: Annotated[
         list[str] | None, _option("--reject", "CALL", "Log this call's failure as its outcome.")
     ] = None,
@@ -125,6 +131,8 @@ def _options(
         "timeout_s": timeout,
         "retries": retries,
         "allow_unusable": allow_unusable,
+        "allow_fake_keys": allow_fake_keys,
+        "buy_again": buy_again,
         "reject": reject or (),
         "effects": effects and effects.lower(),
     }

@@ -15,9 +15,9 @@ from simledger.cli.options import Format
 from simledger.cli.study_displays import StudyFormat, write_results
 from simledger.cli.terminal import cell, json_text, printable, say, say_fields, say_json, say_table
 from simledger.definition import Scenario
-from simledger.engine.gateway.options import dollars
+from simledger.engine.gateway import dollars
 from simledger.events.encoding import plain
-from simledger.events.errors import SimledgerError
+from simledger.events.errors import SimledgerError, message_of
 from simledger.projections.usage import Usage
 from simledger.replay.differences import flattened
 from simledger.replay.store import Store, check_output
@@ -50,7 +50,7 @@ def sql(
     if database.has_built("labels") and "labels" in query.lower():
         print("The values in `labels` are model-labelled.", file=sys.stderr)
     for reason in database.skipped[:_MAX_SKIPPED]:
-        print(printable(f"Its own histories are not listed. {reason}"), file=sys.stderr)
+        print(printable("Its own histories are not listed. " + reason), file=sys.stderr)
 
 
 def state(
@@ -83,8 +83,8 @@ def ls(store: flags.StoreFlag = None, format: flags.FormatFlag = Format.TEXT) ->
         try:
             rows.append(run.summary())
         except SimledgerError as error:
-            rows.append({"run": run.name, "status": "unreadable", "problem": str(error)})
-            problems.append(str(error))
+            rows.append({"run": run.name, "status": "unreadable", "problem": message_of(error)})
+            problems.append(message_of(error))
     if format is Format.JSON:
         say_json(rows)
     elif rows:

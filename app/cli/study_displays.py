@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from simledger.cli.exports import RowFormat, export, format_for
 from simledger.cli.terminal import printable, say, say_json, say_table
-from simledger.engine.gateway.options import dollars
+from simledger.engine.gateway import dollars
 from simledger.events.errors import BadInput
 from simledger.replay.store import check_output
 from simledger.studies import Study, documents, presentation
 from simledger.studies.audit import StudyAudit
 from simledger.studies.estimating import BYTES_PER_TOKEN, Cost, Estimate
-from simledger.studies.results import Row
+from simledger.studies.results import ResultRow
 from simledger.studies.spec import read_spec, shipped
 
 _MAX_NAMED_FAULTS = 20
@@ -40,7 +41,9 @@ def study_format_for(out: Path | None, chosen: StudyFormat | None) -> StudyForma
     return format_for(out, chosen, StudyFormat.TEXT, ".md, .tex, .csv, .parquet or .json")
 
 
-def write_results(study: Study, rows: Sequence[Row], format: StudyFormat, out: Path | None) -> None:
+def write_results(
+    study: Study, rows: Sequence[ResultRow], format: StudyFormat, out: Path | None
+) -> None:
     is_bare = format in (StudyFormat.CSV, StudyFormat.PARQUET)
     if is_bare:
         _export(rows, RowFormat(format), out)
@@ -67,7 +70,7 @@ def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
     ]
     say_table([*lines, {"condition": "total", "model": "", "seeds": ""} | _cost(estimate)])
     for problem in dict.fromkeys(row.problem for row in estimate.conditions if row.problem):
-        say(f"The dry run with the rule-based players gave no estimate. {problem}", "red")
+        say("The dry run with the rule-based players gave no estimate. " + problem, "red")
     say(
         f"No server was asked. The counts come from {estimate.basis}, "
         f"at {BYTES_PER_TOKEN} bytes a token."
@@ -129,7 +132,7 @@ def _some(seeds: list[int]) -> str:
     return ",".join(map(str, shown))
 
 
-def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
+def _print(study: Study, rows: Sequence[ResultRow], format: StudyFormat) -> None:
     if format is StudyFormat.MARKDOWN:
         print(printable(documents.markdown(study, rows, runs=True)), end="")
         return
@@ -138,9 +141,12 @@ def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
         return
     table = presentation.results_table_of(study, rows)
     if format is StudyFormat.JSON:
-        about = {"study": study.name, "scenario": study.scenario, "status": study.status}
+        about: dict[str, Any] = {"study": study.name, "scenario": study.scenario}
+        about |= {"status": study.status}
         about |= {"model": study.models, "head": study.head}
-        parts = {"cost": study.cost, "notes": table.notes, "results": rows, "cells": study.cells}
+        costs = study.costs
+        about |= {"cost": costs.bought, "reused_cost": costs.reused, "lost_calls": costs.lost_calls}
+        parts = {"notes": table.notes, "results": rows, "cells": study.cells}
         say_json(about | parts)
         return
     say(table.title, "bold")
@@ -154,11 +160,11 @@ def _print(study: Study, rows: Sequence[Row], format: StudyFormat) -> None:
     say()
     for note in table.notes:
         say(note)
-    say(f"{sum(cell.calls for cell in study.cells):,} calls, {dollars(study.cost)}")
+    say(f"{sum(cell.calls for cell in study.cells):,} calls, {study.costs}")
     say(f"head {study.head}")
 
 
-def _export(rows: Sequence[Row], format: RowFormat, out: Path | None) -> None:
+def _export(rows: Sequence[ResultRow], format: RowFormat, out: Path | None) -> None:
     from simledger.projections.database import Database
     from simledger.studies.tables import results_table
 

@@ -19,10 +19,10 @@ from simledger.cli.study_displays import (
     write_results,
 )
 from simledger.cli.terminal import status_line
-from simledger.engine.gateway.options import dollars
+from simledger.engine.gateway import dollars
 from simledger.events.errors import BadInput
 from simledger.studies.manifest import Progress
-from simledger.studies.planning import Changes
+from simledger.studies.planning import Overrides
 from simledger.studies.sweeping import StudyStopped
 
 TableFormatFlag = Annotated[
@@ -72,7 +72,7 @@ def sweep(
         say_shipped(chosen)
         return
     config, models = settings_from(None, set_), models_from(model)
-    changes = Changes(name=name, config=config, seeds=seeds, model=models, embedder=embedder)
+    changes = Overrides(name=name, config=config, seeds=seeds, model=models, embedder=embedder)
     changes["order"] = order.value if order else None
     if dry_run:
         with redirect_stdout(sys.stderr):

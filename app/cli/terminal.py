@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from simledger.engine.gateway.options import Meter, dollars
+from simledger.engine.gateway import dollars
+from simledger.engine.options import Meter
 from simledger.reporting.values import shown
+from simledger.wording import with_flags
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -28,7 +30,7 @@ T = TypeVar("T")
 
 
 def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], with_flags(text))
 
 
 def console() -> "Console":
@@ -110,6 +112,8 @@ def say_fields(fields: Iterable[tuple[str, Any]], indent: int = 2) -> None:
 
 
 def cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value
     if value is None or isinstance(value, float):
         return shown(value)
     if isinstance(value, list | tuple) and all(type(item) in (int, float) for item in value):
@@ -140,7 +144,7 @@ def progress(*, is_shown: bool = True) -> AbstractContextManager[Callable[[Meter
     """A run's status line. It is not shown while a recorded program has the terminal."""
 
     def describe(meter: Meter) -> str:
-        cost = dollars(None if meter.unpriced else meter.usd)
+        cost = "cost unknown" if meter.unpriced else dollars(meter.usd)
         return f"{meter.calls:,} calls, {meter.tokens:,} tokens, {cost}"
 
     return status_line(describe) if is_shown else nullcontext(lambda _: None)
@@ -155,6 +159,8 @@ def _for_json(value: Any) -> Any:
     """SQL can give what JSON lacks: NaN, dates, decimals and bytes."""
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
+    if isinstance(value, str):
+        return with_flags(value)
     if isinstance(value, dict):
         return {str(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,8 +19,37 @@ TOKEN_VARIABLE = "SIMLEDGER_TOKEN"
 _POLL_S = 0.0002
 _GAP_S = 0.005  # between replies, where a thread's state cannot be read
 _SETTLE_CPU_S, _BUSY_SETTLE_CPU_S, _SETTLE_S = 2.0, 0.02, 20.0
+_IDLE_CPU_SHARE, _CPU_READING_S = 0.02, 0.25
 _MAX_THREADS = 512
 _GRACE_S = 5.0
+
+
+def environment_for(port: int, token: str, seed: int, key_variables: Set[str]) -> dict[str, str]:
+    """Ours, with the endpoint in place of each provider and the token in place of each key."""
+    # Not at the top, since the watchdog runs this file and must start quickly.
+    from simledger.engine import global_random
+    from simledger.engine.keys import is_placeholder
+    from simledger.engine.providers import URL_VARIABLES
+
+    environment, url = dict(os.environ), f"http://127.0.0.1:{port}"
+    for key in (os.environ.get(name, "").strip() for name in key_variables):
+        if not is_placeholder(key):  # another variable may hold a copy
+            environment = {name: v.replace(key, token) for name, v in environment.items()}
+    for name in ("NO_PROXY", "no_proxy"):
+        given = environment.get(name) or environment.get(name.swapcase())
+        environment[name] = ",".join(filter(None, [given, "127.0.0.1"]))
+    for suffixes in URL_VARIABLES.values():
+        environment |= {name: f"{url}/v1".removesuffix(added) for name, added in suffixes.items()}
+    python_path = [str(Path(__file__).with_name("hook")), environment.get("PYTHONPATH")]
+    return environment | {
+        **dict.fromkeys((*key_variables, TOKEN_VARIABLE), token),
+        "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+        "PYTHONHASHSEED": str(global_random.derive_seed(seed, "(hash)") % 2**32),
+        "SIMLEDGER_PORT": str(port),
+        "SIMLEDGER_SEED": str(seed),
+        "SIMLEDGER_TASK": "main",
+        "SIMLEDGER_RANDOM_FILE": global_random.__file__,
+    }
 
 
 class Child:
@@ -39,6 +68,25 @@ class Child:
         pid = self._process.pid
         self._has_proc = Path(f"/proc/{pid}/task/{pid}/children").exists()
         self._times_busy = 0
+        self._active_at = self._wakes_at = time.monotonic()
+        self._cpu_reading = (0.0, 0.0)  # when it was taken, and the seconds used until then
+
+    def note_activity(self) -> None:
+        self._active_at = time.monotonic()
+
+    def note_sleep(self, seconds: float, unless_idle_s: float) -> None:
+        """A task that only sleeps again and again must not keep a replay waiting for ever."""
+        if (now := time.monotonic()) - self._active_at < unless_idle_s:
+            self._wakes_at = max(self._wakes_at, now + seconds)
+
+    def idle_s(self) -> float:
+        """How long the program has not computed, sent anything or had a task asleep."""
+        now, (read_at, before_s) = time.monotonic(), self._cpu_reading
+        if now - max(read_at, self._active_at) > _CPU_READING_S:
+            self._cpu_reading = now, (cpu_s := self.cpu_s())
+            if cpu_s - before_s > _IDLE_CPU_SHARE * (now - read_at) + 0.01:
+                self._active_at = now
+        return now - max(self._active_at, self._wakes_at)
 
     def wait(self) -> int:
         return self._process.wait()

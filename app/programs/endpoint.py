@@ -4,28 +4,33 @@ It only reads requests and writes replies. What is answered, and when, is decide
 """
 
 import asyncio
+import re
 import secrets
 import socket
 import threading
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
 
-from simledger.engine.gateway import apis
-from simledger.engine.gateway.dispatcher import EventLoopThread
-from simledger.engine.gateway.failures import Warnings
-from simledger.engine.gateway.transport import parsed
+from simledger.engine.diagnostics import Diagnostics
+from simledger.engine.gateway import CODECS, EVENT_STREAM, blocks_of, events_in
+from simledger.engine.keys import without_credentials
+from simledger.engine.threads import EventLoopThread
 from simledger.events.chain import MAX_LINE_BYTES
 from simledger.events.core import Exchange
+from simledger.events.encoding import digest_of, encode_sorted, parsed
 from simledger.events.event import TAG
-from simledger.programs.expected import RESERVED_TAGS
+from simledger.programs.expected import RESERVED_TAGS, key_of_event
 
-_PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta", "x-title", "http-referer")
+# Every other header is passed on. These are about the connection to us, or are for us.
+_OWN_HEADERS = re.compile(
+    r"host|connection|keep-alive|te|upgrade|expect|.*-encoding|content-.*"
+    r"|proxy-.*|x-simledger-.*|authorization|x-api-key"
+)
 _BACKLOG = 4096
 _TURNS_TO_ANSWER = 16  # of the event loop, ample to accept, read and answer
 
@@ -36,27 +41,46 @@ class Emitted(msgspec.Struct, frozen=True):
     data: msgspec.Raw
     actor: str | None
 
+    @property
+    def key(self) -> str:
+        return key_of_event(self.tag, self.actor, bytes(self.data))
 
-@dataclass
-class Results:
+
+class Reported(msgspec.Struct):
     values: dict[str, Any]
+
+
+class Asleep(msgspec.Struct):
+    seconds: float
 
 
 class Incoming:
     """A request that waits for its reply. Its methods may be called on any thread."""
 
-    def __init__(self, request: web.BaseRequest, api: str, content: bytes, body: dict[str, Any]):
+    def __init__(self, request: web.BaseRequest, api: str, content: bytes, token: str, format: int):
         self.api, self.content = api, content
-        self.messages, self.params = apis.messages_in(api, body)
-        self.body = body
+        body, self.credentials = _checked(parsed(content.decode())), list[str]()
+        if format >= 3:
+            body, self.credentials = without_credentials(body)
+        self.messages, self.params = CODECS[api].messages_in(body)
+        self.identity = api.encode() + encode_sorted(body)
+        self.key = digest_of(self.identity).hex()
         self.task = request.headers.get("x-simledger-task", "")[:40]
         self.actor = unquote(request.headers.get("x-simledger-actor", "")) or None
-        self.headers = {n: request.headers[n] for n in _PASSED_HEADERS if n in request.headers}
+        self.headers = {
+            name.lower(): value
+            for name, value in request.headers.items()
+            if not _OWN_HEADERS.fullmatch(name.lower()) and token not in value
+        }
         self.has_begun = False
         self.is_written = threading.Event()
         self._request, self._loop = request, asyncio.get_running_loop()
         self._parts: asyncio.Queue[str | Exchange] = asyncio.Queue()
-        self._sent = 0
+        self._blocks_sent = 0
+
+    @property
+    def blocks_its_task(self) -> bool:
+        return not self.has_begun and not self.is_abandoned
 
     @property
     def is_abandoned(self) -> bool:
@@ -67,19 +91,26 @@ class Incoming:
         if transport := self._request.transport:
             self._loop.call_soon_threadsafe(transport.abort)
 
-    def send(self, text: str) -> None:
-        """The next part of a stream."""
-        self.has_begun, self._sent = True, self._sent + len(text)
-        self._loop.call_soon_threadsafe(self._parts.put_nowait, text)
+    def send(self, block: str) -> None:
+        """The next event of a stream."""
+        self.has_begun, self._blocks_sent = True, self._blocks_sent + 1
+        self._loop.call_soon_threadsafe(self._parts.put_nowait, block)
+
+    def begin(self, recorded: Exchange) -> None:
+        """Send a recorded stream up to its end, which must wait for its turn."""
+        if recorded.content_type == EVENT_STREAM and not self.has_begun:
+            for block in blocks_of(recorded.body):
+                if CODECS[recorded.api].is_end(block):
+                    break
+                self.send(block)
 
     def finish(self, exchange: Exchange) -> None:
-        rest = exchange.body[self._sent :]
-        if exchange.hides_usage:  # a budget asked for it, and the program did not
-            blocks = apis.END_OF_EVENT.split(rest)
-            kept = (b for b in blocks if all(event.get("choices") for event in apis.events_in(b)))
-            rest = "\n\n".join(kept)
-        last = msgspec.structs.replace(exchange, body=rest)
-        self._loop.call_soon_threadsafe(self._parts.put_nowait, last)
+        if self.has_begun or exchange.hides_usage:
+            blocks = blocks_of(exchange.body)[self._blocks_sent :]
+            if exchange.hides_usage:  # a budget asked for it, and the program did not
+                blocks = [b for b in blocks if all(event.get("choices") for event in events_in(b))]
+            exchange = msgspec.structs.replace(exchange, body="".join(blocks))
+        self._loop.call_soon_threadsafe(self._parts.put_nowait, exchange)
 
     async def respond(self) -> web.StreamResponse:
         response: web.StreamResponse
@@ -93,7 +124,7 @@ class Incoming:
                 await response.prepare(self._request)
                 await response.write_eof()
                 return response
-            response = web.StreamResponse(headers=_headers(apis.EVENT_STREAM))
+            response = web.StreamResponse(headers=_headers(EVENT_STREAM))
             await response.prepare(self._request)
             while isinstance(part, str):
                 await response.write(part.encode())
@@ -106,13 +137,18 @@ class Incoming:
             self.is_written.set()
 
 
-class Endpoint:
-    def __init__(self, deliver: Callable[[Incoming | Emitted | Results], None]) -> None:
+Notice = Incoming | Emitted | Reported | Asleep
+
+
+class Loopback:
+    def __init__(self, deliver: Callable[[Notice], None], diagnostics: Diagnostics, format: int):
         self.token = f"simledger-{secrets.token_hex(16)}"
-        self._deliver = deliver
+        self._deliver, self._format = deliver, format
         self._has_answered = False
         self._processes: Counter[str] = Counter()
-        self._warnings = Warnings()  # since the program may swallow the error that it is sent
+        self._warn = (
+            diagnostics.warn_once
+        )  # since the program may swallow the error that it is sent
         listener = socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
         self.port: int = listener.getsockname()[1]
         self._thread = EventLoopThread()
@@ -154,7 +190,7 @@ class Endpoint:
         given = request.headers.get("x-api-key") or request.headers.get("authorization", "")
         token = given.removeprefix("Bearer ").encode(errors="replace")
         if not secrets.compare_digest(token, self.token.encode()):
-            self._warnings.once("key", "The program sent another key. Have it read OPENAI_API_KEY.")
+            self._warn("key", "", "The program sent another key. Have it read OPENAI_API_KEY.")
             return _error(401, "This endpoint takes only the key that simledger gave the program.")
         try:
             content = await request.clone(client_max_size=MAX_LINE_BYTES // 2).read()
@@ -162,8 +198,8 @@ class Endpoint:
             return web.Response()
         path = request.path.strip("/").removeprefix("v1/")
         try:
-            if path in apis.APIS and request.method == "POST":
-                incoming = Incoming(request, path, content, _checked(parsed(content.decode())))
+            if path in CODECS and request.method == "POST":
+                incoming = Incoming(request, path, content, self.token, self._format)
                 self._deliver(incoming)
                 return await incoming.respond()
             self._has_answered = True
@@ -176,15 +212,17 @@ class Endpoint:
             self._processes[name := request.headers.get("x-simledger-task", "")] += 1
             return web.Response(text=str(self._processes[name]))
         if path == "simledger/result":
-            self._deliver(Results(msgspec.json.decode(content, type=dict[str, Any])))
+            self._deliver(Reported(msgspec.json.decode(content, type=dict[str, Any])))
+        elif path == "simledger/sleep":
+            self._deliver(Asleep(float(content)))
         elif path == "simledger/event":
             event = msgspec.json.decode(content, type=Emitted)
             if not TAG.fullmatch(event.tag) or event.tag in RESERVED_TAGS or b"\n" in content:
                 raise ValueError(f"{event.tag!r} cannot be the tag of a program's event")
             self._deliver(event)
         else:
-            self._warnings.once(path, f"{request.path} cannot be recorded, so it got a 404.")
-            return _error(404, f"simledger records only POST to {', '.join(apis.APIS)}.")
+            self._warn("path", path, f"{request.path} cannot be recorded, so it got a 404.")
+            return _error(404, f"simledger records only POST to {', '.join(CODECS)}.")
         return web.Response()
 
 

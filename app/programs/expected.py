@@ -1,18 +1,18 @@
 """The calls and events that a log expects of a program, and how to describe a difference."""
 
 import re
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Iterable
 from difflib import SequenceMatcher
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 
-from simledger.engine.gateway.requests import RESPONSE_TYPES
-from simledger.events.core import CORE_TYPES, Exchange, LlmCalled, TextEmbedded
+from simledger.engine.ordering import Turn
+from simledger.events.core import CORE_TYPES, LlmCalled, TextEmbedded
 from simledger.events.encoding import encode
-from simledger.events.event import Event, Record
+from simledger.events.event import Event
 from simledger.events.log import Log
 from simledger.replay.differences import line_diff
 
@@ -37,63 +37,59 @@ class KeysNamed(Event, tag="keys.named"):
 RESERVED_TAGS = {*CORE_TYPES, KeysNamed.tag}
 
 
-@dataclass(eq=False)
-class Step:
-    """A call or an event of the program's, at its place in the log."""
-
-    seq: int
-    key: str
-    sample: int = 0
-    task: str = ""
-    seen: int = 0  # the requests that had come in when it was answered
-    abandoned: bool = False
-
-
 def key_of_event(tag: str, actor: str | None, data: bytes) -> str:
     return f"{tag} {actor} {data.decode()}"
 
 
-class ExpectedSteps:
+class Expected:
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.steps = deque(_steps_in(log))
-        self.unclaimed: defaultdict[str, list[Step]] = defaultdict(list)
-        for step in self.steps:
-            self.unclaimed[step.key].append(step)
+        self.is_whole = log.ending is not None  # it has all that the program will do
+        own = (tag for tag in log.index.seqs_by_type if tag not in RESERVED_TAGS)
+        records = log.read(sorted(seq for tag in own for seq in log.seqs(tag)), msgspec.Raw)
+        self.events = deque((r.seq, key_of_event(r.type, r.actor, bytes(r.data))) for r in records)
+        self.events_left = Counter(key for _, key in self.events)
 
-    def response(self, step: Step) -> Any:
-        tag = LlmCalled.tag if self.log.is_a(step.seq, LlmCalled) else TextEmbedded.tag
-        return next(self.log.read([step.seq], RESPONSE_TYPES[tag])).data
+    def take_event(self) -> None:
+        self.events_left[self.events.popleft()[1]] -= 1
 
-    def request(self, step: Step) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    def request(self, turn: Turn) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """A call's messages and parameters, as they were logged."""
-        if self.log.is_a(step.seq, LlmCalled):
-            call = self.log.get(step.seq, LlmCalled).data
-            return self.log.conversation(step.seq), call.params
-        batch = self.log.events(TextEmbedded, start=step.seq)
-        texts = [next(batch).data.text]
-        for record in batch:
-            if not record.data.request.startswith(f"{step.key}/"):
-                break
-            texts.append(record.data.text)
-        return [{"role": "user", "content": text} for text in texts], {}
-
-    def difference(self, task: str, messages: list[Any], params: dict[str, Any]) -> tuple[int, str]:
-        """The logged call that is most like an unexpected request, and how the two differ."""
-        waiting = (
-            step for steps in self.unclaimed.values() for step in steps if " " not in step.key
+        if self.log.is_a(turn.seq, LlmCalled):
+            return self.log.conversation(turn.seq), self.log.get(turn.seq, LlmCalled).data.params
+        first, batch = turn.seq, self.log.events(TextEmbedded, start=turn.seq)
+        own = takewhile(
+            lambda r: r.seq == first or r.data.request.startswith(f"{turn.id[0]}/"), batch
         )
-        calls = sorted(waiting, key=lambda step: (step.task != task, step.seq))[:_MAX_COMPARED]
-        made = _as_line(messages, params)
+        return [{"role": "user", "content": record.data.text} for record in own], {}
+
+    def request_difference(
+        self, turns: Iterable[Turn], task: str, messages: list[Any], params: dict[str, Any]
+    ) -> tuple[str, int]:
+        """How an unexpected request differs from the most similar call, and that call's seq."""
+        calls = sorted(turns, key=lambda turn: (turn.task != task, turn.seq))[:_MAX_COMPARED]
+        does, made = "makes a request that is not in the log.", _as_line(messages, params)
         if not calls:
-            return len(self.log) - 1, f"The log has no more calls. It asks:\n{made.decode()[:600]}"
+            asks = made.decode()[:600]
+            return f"{does} The log has no more calls. It asks:\n{asks}", len(self.log) - 1
         if not task or calls[0].task != task:
-            calls.sort(key=lambda step: -_likeness(_as_line(*self.request(step)), made))
+            calls.sort(key=lambda turn: -_likeness(_as_line(*self.request(turn)), made))
         diff = line_diff(_as_line(*self.request(calls[0])), made)
-        return calls[0].seq, f"The log has -, and it now asks +:\n{diff}{likely_cause(diff)}"
+        return f"{does} The log has -, and it now asks +:\n{diff}{_likely_cause(diff)}", calls[
+            0
+        ].seq
+
+    def event_difference(self, tag: str, actor: str | None, data: msgspec.Raw) -> tuple[str, int]:
+        does = f"emits a {tag} that is not in the log."
+        if (seq := next((s for s, key in self.events if key.startswith(f"{tag} ")), None)) is None:
+            return does, len(self.log) - 1
+        logged = self.log[seq]
+        before = encode({"hash": "", "actor": logged.actor, "data": logged.data})
+        diff = line_diff(before, encode({"hash": "", "actor": actor, "data": data}))
+        return f"{does} The log has -, and it now emits +:\n{diff}{_likely_cause(diff)}", seq
 
 
-def likely_cause(diff: str) -> str:
+def _likely_cause(diff: str) -> str:
     removed, added = ("\n".join(re.findall(rf"^\{sign}.*", diff, re.MULTILINE)) for sign in "-+")
     for cause, pattern in _CAUSES.items():
         before, after = ([m[0] for m in re.finditer(pattern, side)] for side in (removed, added))
@@ -102,26 +98,6 @@ def likely_cause(diff: str) -> str:
                 f"\nThe likely cause is {cause} in it. Take that out, or derive it from the seed."
             )
     return ""
-
-
-def _steps_in(log: Log) -> Iterator[Step]:
-    class Placed(msgspec.Struct):
-        request: str
-        sample: int
-        http: Exchange | None = None
-
-    own = [tag for tag in log.index.seqs_by_type if tag not in RESERVED_TAGS]
-    calls: Iterable[Record[Placed]] = log.read(
-        [*log.seqs(LlmCalled.tag), *log.seqs(TextEmbedded.tag)], Placed
-    )
-    steps = [
-        Step(each.seq, each.data.request, each.data.sample, http.task, http.seen, http.abandoned)
-        for each in calls
-        if (http := each.data.http)
-    ]
-    events = log.read((seq for tag in own for seq in log.seqs(tag)), msgspec.Raw)
-    steps += [Step(e.seq, key_of_event(e.type, e.actor, bytes(e.data))) for e in events]
-    return iter(sorted(steps, key=lambda step: step.seq))
 
 
 def _as_line(messages: list[Any], params: dict[str, Any]) -> bytes:

@@ -1,23 +1,31 @@
-"""An outside program, in the place of a scenario: its command, and the job that runs it."""
+"""An outside program: its command, and the job that runs it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from simledger.definition import Scenario
-from simledger.engine.execute import Job
-from simledger.engine.gateway.apis import EMBEDDINGS
-from simledger.engine.gateway.gateway import Gateway
-from simledger.engine.gateway.models import AS_ASKED, GivenModel, read_catalog
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.requests import DEFAULT_ROLE
-from simledger.events.core import PROGRAM, InputRead, OutputWritten, RunStarted
-from simledger.events.errors import BadInput, Diverged
+from simledger.engine.execute import Code, Job
+from simledger.engine.gateway import Gateway
+from simledger.engine.models import AS_ASKED, GivenModel, read_catalog
+from simledger.engine.options import Options
+from simledger.engine.requests import DEFAULT_ROLE
+from simledger.events.core import (
+    PROGRAM,
+    PROGRAM_EMBEDDER,
+    ImageStored,
+    InputRead,
+    MessageAdded,
+    OutputWritten,
+    RunStarted,
+    SchemaDeclared,
+)
+from simledger.events.errors import BadInput, Diverged, option
+from simledger.events.log import Log
 from simledger.events.writer import LogWriter
 from simledger.programs.command import Command, digest_of_file, written_at
 from simledger.replay.recording import Recording
@@ -26,18 +34,12 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-async def _a_program(run: object) -> None:
-    """An outside program, recorded unchanged."""
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Program(Scenario):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Program(Code):
     command: Command
     settings: Sequence[str] = ()  # a study's, which are filled into the command
-
-    @classmethod
-    def of(cls, command: Command, settings: Sequence[str] = ()) -> "Program":
-        return cls(function=_a_program, name=PROGRAM, command=command, settings=settings)
+    name: str = PROGRAM
+    source: None = None  # no file stands for it, as one does for a scenario
 
     @cached_property
     def config_type(self) -> "type[BaseModel]":
@@ -52,20 +54,31 @@ class Program(Scenario):
     def job(self, started: RunStarted, files: Iterable[InputRead]) -> Job:
         started = msgspec.structs.replace(started, scenario=PROGRAM, order="arrival")
         command = self.command.filled({**started.config, "seed": started.seed})
-        return ProgramJob(started, (), self, (command,))
+        return ProgramJob(started, (), self, command)
 
 
+@dataclass(frozen=True)
 class ProgramJob(Job):
-    can_check_fork: ClassVar[bool] = False  # running the command has effects of its own
+    command: Command
 
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
         from simledger.programs.session import Session
 
-        return Session(self.started, self.arguments[0], writer, gateway).run()
+        return Session(self.started, self.command, writer, gateway).run()
+
+    def check_against(self, parent: Log, last: int) -> None:
+        """Running the command has effects of its own, so the fork itself must show it."""
+
+    def resumable_length(self, log: Log) -> int:
+        """A prompt is logged with its reply. If that is missing, another may now come first."""
+        length = len(log)
+        while log[length - 1].type in (MessageAdded.tag, ImageStored.tag, SchemaDeclared.tag):
+            length -= 1
+        return length
 
 
 @contextmanager
-def comparing_outputs(run: Recording, code: Scenario) -> Iterator[None]:
+def comparing_outputs(run: Recording, code: Code) -> Iterator[None]:
     """Around a replay. An output that the log lacks is compared with the file that is there now."""
     logged = (
         {record.data.name for record in run.events(OutputWritten)} if run.started.is_program else ()
@@ -75,7 +88,9 @@ def comparing_outputs(run: Recording, code: Scenario) -> Iterator[None]:
     for path in paths:
         if written_at(path) is None:
             raise BadInput(
-                f"{run.name} was not recorded with --output {path}, and there is no such file."
+                f"{run.name} was not recorded with "
+                + option("output", path)
+                + ", and there is no such file."
             )
     before = {path: (written_at(path), digest_of_file(path)) for path in paths}
     yield
@@ -91,5 +106,5 @@ def models_for(given: Mapping[str, GivenModel], options: Options) -> dict[str, G
 
     Embeddings have a role of their own, so that another chat model does not take them over.
     """
-    as_asked = dict.fromkeys((DEFAULT_ROLE, EMBEDDINGS), AS_ASKED)
+    as_asked = dict.fromkeys((DEFAULT_ROLE, PROGRAM_EMBEDDER), AS_ASKED)
     return {**as_asked, **read_catalog(options.models), **given}

@@ -1,83 +1,67 @@
-"""One pass of a program over a log.
+"""One pass of a program over a log: what comes in from it, what is logged, and what goes out to it.
 
-Its requests go to the gateway as they come. Replies are logged and delivered one at a time, each
-once the program has finished with the last. While recorded lines remain, the log gives the order.
+The engine's queue decides whose turn it is. A reply is logged and then delivered, once the program
+has finished with the last one.
 """
 
+import math
 import os
 import re
 import signal
 import threading
 import time
 from collections import defaultdict, deque
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from msgspec.structs import replace
 
-from simledger.engine import global_random
-from simledger.engine.calls import UnusableMonitor, call_event
+from simledger.engine.calls import Prompts, UnusableMonitor, call_event
+from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.execute import halting, write_opening
-from simledger.engine.gateway import apis
-from simledger.engine.gateway.failures import warn
-from simledger.engine.gateway.gateway import TICK_S, Gateway
-from simledger.engine.gateway.keys import is_placeholder
-from simledger.engine.gateway.requests import (
+from simledger.engine.gateway import EMBEDDINGS, Gateway
+from simledger.engine.ordering import Matcher, ResponseQueue, Turn
+from simledger.engine.requests import (
     DEFAULT_ROLE,
     Call,
     EmbeddingResponse,
-    RelayedEmbedding,
-    RelayedRequest,
+    ProgramEmbedding,
+    ProgramRequest,
+    RequestId,
     Response,
 )
-from simledger.engine.gateway.transport import parsed
-from simledger.engine.prompts import Prompts, digest_of
 from simledger.events.core import (
-    Exchange,
+    PROGRAM_EMBEDDER,
     OutputWritten,
     RunFailed,
     RunFinished,
     RunStarted,
     TextEmbedded,
 )
-from simledger.events.encoding import encode, encode_sorted
-from simledger.events.errors import BadInput, Diverged, ProgramFailed, Stopped
+from simledger.events.encoding import encode, parsed
+from simledger.events.errors import BadInput, Diverged, ProgramFailed, Stopped, command, option
 from simledger.events.shapes import shape_of
 from simledger.events.writer import LogWriter, Mismatch
-from simledger.programs.child import TOKEN_VARIABLE, Child
+from simledger.programs.child import Child, environment_for
 from simledger.programs.command import Command, digest_of_file, written_at
-from simledger.programs.endpoint import Emitted, Endpoint, Incoming, Results
-from simledger.programs.expected import ExpectedSteps, KeysNamed, Step, key_of_event, likely_cause
-from simledger.replay.differences import line_diff
+from simledger.programs.endpoint import Asleep, Emitted, Incoming, Loopback, Notice, Reported
+from simledger.programs.expected import Expected, KeysNamed
 
 MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
-IDLE_TIMEOUT_S = 1.0  # with the program idle, before it relaxes the order of replies
-_IDLE_CPU_SHARE = 0.02
+_BLOCKED_S = 1.0  # with the program idle and none of it asleep, before it counts as blocked
 _MAX_REPORTING_S = 2.0  # for which the events that follow one reply may hold up the next
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 _KEY_NAME = re.compile(r"\w*(KEY|TOKEN|SECRET)\w*", re.IGNORECASE)
 _NO_CALL = (
     "The program made no call through simledger. If it sets its own base URL or key, have it read "
     "OPENAI_BASE_URL and OPENAI_API_KEY (or ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY), and give "
-    "the real ones to simledger with --base-url and --api-key-env."
+    "the real ones to simledger with " + option("base_url") + " and " + option("api_key_env") + "."
 )
 _ADVICE = (
     "Either the program has changed, or it depends on something that no call orders. Restore it, "
-    "or keep the change and the paid replies with `simledger fork`."
+    "or keep the change and the paid replies with " + command("fork") + "."
 )
-
-
-@dataclass(eq=False)
-class Pending:
-    """A request of the program's, from its arrival until its reply is logged."""
-
-    incoming: Incoming
-    key: str
-    step: Step | None = None  # the logged call that it is
-    call: Call | None = None  # once it has gone to the gateway
 
 
 class Session:
@@ -86,46 +70,33 @@ class Session:
     ) -> None:
         self._started, self._command = started, command
         self._writer, self._gateway = writer, gateway
-        self._expected = ExpectedSteps(writer.recorded())
+        self._expected = Expected(writer.recorded())
+        self._queue = ResponseQueue(writer, gateway, started)
+        self._matcher = Matcher[Incoming](self._queue, is_whole=self._expected.is_whole)
         self._prompts = Prompts(writer, with_deltas=True)
         self._monitor = UnusableMonitor.of(gateway.router, writer) if gateway else None
-        self._inbox: SimpleQueue[Incoming | Emitted | Results | Call | int] = SimpleQueue()
-        self._pending: dict[int, Pending] = {}  # by the id of each, in the order of arrival
-        self._by_step: dict[Step, Pending] = {}
-        self._by_call: dict[tuple[str, int], Pending] = {}
-        self._unsent: deque[Pending] = deque()
-        self._ready: deque[Pending] = deque()
+        self._diagnostics = gateway.diagnostics if gateway else Diagnostics()
+        self._inbox: SimpleQueue[Notice | int] = SimpleQueue()
         self._unanswered: list[Incoming] = []  # those that the program gave up on when recorded
         self._events: dict[int, Emitted] = {}  # by the id of each, in the order of arrival
         self._events_by_key: defaultdict[str, deque[int]] = defaultdict(deque)
         self._results: dict[str, Any] = {}
         self._seen = 0
-        self._tasks_differ = False  # a task has made another's request, as a queue's workers do
         self._status: int | None = None
         self._last: tuple[Incoming, float] | None = None  # the latest reply, and when it went
-        self._active_at, self._cpu = time.monotonic(), (0.0, 0.0)
-        # What the journal holds: the replies of a fork's parent, and those that a stop left there.
-        self._kept: defaultdict[str, list[Step]] = defaultdict(list)
-        self._parent_order: deque[Step] = deque()
-        self._next_sample: dict[str, int] = {}
-        self._history: set[Step] = set()
         if gateway:
-            gateway.on_done, gateway.on_tick = self._inbox.put, writer.flush
-            self._read_journal(gateway)
+            gateway.on_tick = writer.flush
 
     def run(self) -> Exception | None:
         before = {path: written_at(path) for path in self._command.outputs}
         with halting(self._writer):
             write_opening(self._writer, self._started, ())
             key_variables = self._log_key_variables()
-            self._endpoint = Endpoint(self._inbox.put)
+            self._endpoint = Loopback(self._deliver, self._diagnostics, self._started.format)
             try:
                 self._child = self._launch(key_variables)
                 try:
-                    self._follow_the_log()
-                    if self._gateway and self._writer.upcoming is None:
-                        self._record_the_rest(self._gateway)
-                    self._wait_for_the_end()
+                    self._serve()
                 except BaseException:
                     if isinstance(self._writer.halted_by, KeyboardInterrupt):
                         self._child.interrupt()
@@ -142,7 +113,7 @@ class Session:
         if self._gateway:
             given = self._gateway.router.key_variables() & os.environ.keys() - set(_SDK_KEYS)
         named = next((record.data for record in log.events(KeysNamed)), None)
-        if given and not (named or self._expected.steps or self._is_whole):
+        if given and not named and self._writer.upcoming is None:
             named = KeysNamed(tuple(sorted(given)))
         if named:
             self._writer.declare_shape(named.tag, shape_of(KeysNamed))
@@ -152,304 +123,185 @@ class Session:
         return {*given, *_SDK_KEYS, *({"ANTHROPIC_AUTH_TOKEN"} & os.environ.keys())}
 
     def _launch(self, key_variables: set[str]) -> Child:
-        arguments, environment = self._command.arguments, self._environment(key_variables)
+        arguments, seed = self._command.arguments, self._started.seed
+        environment = environment_for(
+            self._endpoint.port, self._endpoint.token, seed, key_variables
+        )
+        if self._queue.due or self._expected.events:
+            environment["SIMLEDGER_REPORTS_SLEEP"] = "1"
         try:
             child = Child(arguments, self._command.folder, environment)
         except OSError as error:
             raise BadInput(f"{arguments[0]} cannot be run: {error.strerror}. Check it.") from None
-        threading.Thread(target=lambda: self._inbox.put(child.wait()), daemon=True).start()
+        threading.Thread(target=lambda: self._deliver(child.wait()), daemon=True).start()
         return child
 
-    def _environment(self, key_variables: set[str]) -> dict[str, str]:
-        token, seed = self._endpoint.token, self._started.seed
-        url = f"http://127.0.0.1:{self._endpoint.port}"
-        environment = dict(os.environ)
-        for key in (os.environ.get(name, "").strip() for name in key_variables):
-            if not is_placeholder(key):  # another variable may hold a copy
-                environment = {name: v.replace(key, token) for name, v in environment.items()}
-        python_path = [str(Path(__file__).with_name("hook")), environment.get("PYTHONPATH")]
-        for name in ("NO_PROXY", "no_proxy"):
-            given = environment.get(name) or environment.get(name.swapcase())
-            environment[name] = ",".join(filter(None, [given, "127.0.0.1"]))
-        return environment | {
-            **dict.fromkeys((*key_variables, TOKEN_VARIABLE), token),
-            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
-            **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), url),
-            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
-            "PYTHONHASHSEED": str(global_random.derive_seed(seed, "(hash)") % 2**32),
-            "SIMLEDGER_PORT": str(self._endpoint.port),
-            "SIMLEDGER_SEED": str(seed),
-            "SIMLEDGER_TASK": "main",
-            "SIMLEDGER_RANDOM_FILE": global_random.__file__,
-        }
+    def _deliver(self, notice: Notice | int) -> None:
+        self._inbox.put(notice)
+        self._queue.wake()
 
-    def _read_journal(self, gateway: Gateway) -> None:
-        logged = {(step.key, step.sample) for step in self._expected.steps}
-        for key, sample in logged:
-            self._next_sample[key] = max(self._next_sample.get(key, 0), sample + 1)
-        for entry in gateway.unlogged():
-            if entry.id in logged or "/" in entry.request:  # the rest of a batch of embeddings
+    def _serve(self) -> None:
+        queue, expected = self._queue, self._expected
+        while True:
+            while not self._inbox.empty():
+                self._accept(self._inbox.get())
+            due = queue.due
+            logged = due.seq if due else 0
+            if expected.events and expected.events[0][0] < (logged or math.inf):
+                self._log_expected_event(*expected.events[0])
                 continue
-            http = getattr(entry.response(), "http", None) if entry.type else None
-            step = Step(0, *entry.id, http.task if http else "", http.seen if http else 0)
-            self._kept[step.key].append(step)
-            self._next_sample[step.key] = max(self._next_sample.get(step.key, 0), step.sample + 1)
-            if entry.step in ("history", "inherited") and not (http and http.abandoned):
-                self._parent_order.append(step)
-            if entry.step == "history" and not (http and http.abandoned):
-                self._history.add(step)
-
-    # While recorded lines remain
-
-    def _follow_the_log(self) -> None:
-        steps = self._expected.steps
-        while steps:
-            step = steps[0]
-            if self._events_by_key.get(step.key):
-                self._expected.unclaimed[step.key].remove(step)
-                self._log_event(self._events.pop(self._events_by_key[step.key].popleft()))
-            elif step.abandoned:  # the program never waited for it, and may not even send it
-                self._log_recorded(step, self._by_step.get(step))
-            elif (pending := self._request_for(step)) and (
-                self._seen >= step.seen or self._is_stuck()
-            ):
-                self._log_recorded(step, pending)
+            if not logged and self._gateway and not expected.is_whole:
+                self._log_waiting_events()
+                self._stop_if_killed(self._status)
+            if call := self._next_call(due):
+                self._answer(call, logged)
+            elif due and due.is_fixed:
+                self._wait_for(logged)
+            elif self._status is None or queue.pending or not self._inbox.empty():
+                self._wait()
             else:
-                self._wait_for(step)
-                continue
-            steps.popleft()
+                return
 
-    def _request_for(self, step: Step) -> Pending | None:
-        """The waiting request for a logged call: the same task's, or failing that any equal one."""
-        if step in self._by_step:
-            return self._by_step[step]
-        tasks = {other.task for other in self._expected.unclaimed[step.key]}
-        # In an unfinished log, a task with no logged call may just not have had its reply yet.
-        has_stand_ins = self._is_whole or self._tasks_differ
-        is_overdue = self._is_overdue(step)
-        for pending in self._pending.values():
-            is_free = pending.key == step.key and pending.step is None
-            if is_free and (is_overdue or (has_stand_ins and pending.incoming.task not in tasks)):
-                return self._claim(pending, step)
-        for later, pending in self._by_step.items() if is_overdue else ():
-            if pending.key == step.key and not pending.incoming.has_begun:
-                self._expected.unclaimed[step.key].append(later)
-                del self._by_step[later]
-                return self._claim(pending, step)
-        return None
-
-    def _claim(self, pending: Pending, step: Step) -> Pending:
-        self._expected.unclaimed[step.key].remove(step)
-        pending.step, self._by_step[step] = step, pending
-        self._tasks_differ |= pending.incoming.task != step.task
-        if pending.incoming.params.get("stream"):
-            self._begin_stream(pending, self._expected.response(step).http)
-        return pending
-
-    def _begin_stream(self, pending: Pending, http: Exchange) -> None:
-        """The program may act on a stream's first chunks before its turn comes."""
-        if http.content_type == apis.EVENT_STREAM and not pending.incoming.has_begun:
-            pending.incoming.send(apis.split_stream(http.api, http.body)[0])
-
-    def _wait_for(self, step: Step) -> None:
-        if self._status is not None and self._inbox.empty():
-            self._diverge(f"ends with status {self._status} before that", step.seq)
-        if self._pending and self._idle_s() > MAX_HOLD_S:
-            waits = f"does not make that request, and waits {MAX_HOLD_S:.0f} s for other replies"
-            for pending in self._unsent:
-                if pending.step is None and not self._expected.unclaimed.get(pending.key):
-                    self._refuse_request(pending.incoming)
-            self._diverge(waits, step.seq)
-        self._take()
-
-    def _log_recorded(self, step: Step, pending: Pending | None) -> None:
-        response = self._expected.response(step)
-        if pending:
-            parts = pending.incoming.messages, pending.incoming.params, pending.incoming.actor
-        else:
-            parts = *self._expected.request(step), self._expected.log[step.seq].actor
-        request = self._request(step.key, step.sample, response.http.api, parts[0], parts[1])
-        if self._gateway:
-            self._gateway.check(request, response, step.seq)
-        self._log_call(request, response, parts[2])
-        if pending:
-            del self._by_step[step]
-            self._release(pending, response.http)
-
-    # Past the last recorded line
-
-    def _record_the_rest(self, gateway: Gateway) -> None:
-        while self._status is None or self._pending or not self._inbox.empty():
-            self._log_waiting_events()
-            self._stop_if_killed(self._status)
-            self._send(gateway)
-            if (pending := self._next_ready()) is None:
-                self._take()
-                continue
-            assert pending.call and isinstance(pending.call.request, RelayedRequest)
-            response: Any = gateway.finish(pending.call)
-            self._settle()
-            is_abandoned = self._status is not None or pending.incoming.is_abandoned
-            if is_abandoned:  # a killed program has not given up, and a resume must get this reply
-                self._stop_if_killed(self._child.status_once_settled())
-            http = replace(response.http, task=pending.incoming.task, seen=self._seen)
-            response = replace(response, http=replace(http, abandoned=is_abandoned))
-            self._log_call(pending.call.request, response, pending.incoming.actor)
-            self._writer.flush()  # or a resume could take another order, and pay for other requests
-            del self._by_call[pending.call.request.id]
-            self._release(pending, response.http)
-
-    def _send(self, gateway: Gateway) -> None:
-        for _ in range(len(self._unsent)):
-            pending = self._unsent.popleft()
-            if pending.step:
-                continue
-            incoming, step = pending.incoming, self._take_kept(pending)
-            if not step and self._history:  # nothing new is bought before the branch point
-                self._unsent.append(pending)
-                continue
-            if step:
-                sample = step.sample
-            else:
-                self._parent_order.clear()  # the fork has left its parent's path
-                sample = self._next_sample.get(pending.key, 0)
-                self._next_sample[pending.key] = sample + 1
-            self._writer.refuse_secrets(incoming.content, "A request of the program")
-            request = self._request(
-                pending.key, sample, incoming.api, incoming.messages, incoming.params
-            )
-            sent = {"content": incoming.content, "headers": incoming.headers, "stream": incoming}
-            pending.call = Call(replace(request, task=incoming.task, **sent))
-            self._by_call[request.id] = pending
-            gateway.start(pending.call)
-            if not pending.call.is_dispatched:
-                response: Any = pending.call.response
-                self._begin_stream(pending, response.http)
-                self._ready.append(pending)
-
-    def _take_kept(self, pending: Pending) -> Step | None:
-        """The journal's call for a request: the same task's, or failing that any equal one."""
-        if not (kept := self._kept.get(pending.key)):
-            return None
-        step = next((each for each in kept if each.task == pending.incoming.task), kept[0])
-        if step in self._history and step.task != pending.incoming.task:
-            if not (self._tasks_differ or self._is_overdue(step)):
-                return None
-            self._tasks_differ = True
-        kept.remove(step)
-        return step
-
-    def _next_ready(self) -> Pending | None:
-        """A fork keeps to its parent's order for as long as the program allows it."""
-        if not self._parent_order or any(p.call and p.call.error for p in self._ready):
-            return self._ready.popleft() if self._ready else None
-        step = self._parent_order[0]
-        pending = self._by_call.get((step.key, step.sample))
-        if pending and pending in self._ready and (self._seen >= step.seen or self._is_stuck()):
-            self._ready.remove(pending)
-            self._history.discard(self._parent_order.popleft())
-            return pending
-        if pending is None and (self._status is not None or (self._pending and self._is_stuck())):
-            if not self._history:
-                self._parent_order.clear()
-            elif self._status is not None or self._idle_s() > (
-                IDLE_TIMEOUT_S * 3 if self._has_new_requests() else MAX_HOLD_S
-            ):
-                raise Diverged(
-                    "The program no longer makes its parent's requests before the branch point."
+    def _accept(self, notice: Notice | int) -> None:
+        if isinstance(notice, Asleep):
+            self._child.note_sleep(notice.seconds, unless_idle_s=MAX_HOLD_S)
+            return
+        self._child.note_activity()
+        if isinstance(notice, Incoming):
+            self._seen += 1
+            if turn := self._matcher.add(notice):
+                self._enqueue(notice, turn)
+            elif self._expected.is_whole and self._is_spare(notice.key):
+                self._refuse_request(notice)
+        elif isinstance(notice, Emitted):
+            self._events[id(notice)] = notice
+            (waiting := self._events_by_key[notice.key]).append(id(notice))
+            if self._expected.is_whole and len(waiting) > self._expected.events_left[notice.key]:
+                self._diverge(
+                    *self._expected.event_difference(notice.tag, notice.actor, notice.data)
                 )
-        return None
-
-    def _has_new_requests(self) -> bool:
-        return any(not self._kept.get(pending.key) for pending in self._unsent)
-
-    # In both stages
-
-    def _take(self) -> None:
-        """Wait a moment for the next request, event, reply or exit, and take all that have come."""
-        if self._gateway:
-            self._gateway.tick()
-        self._unanswered = [each for each in self._unanswered if not each.is_abandoned]
-        if self._unanswered and self._idle_s() > MAX_HOLD_S / 2:
-            warn("Hanging up on a call that the program gave up on when it was recorded.")
-            self._unanswered.pop(0).hang_up()
-            self._active_at = time.monotonic()
-        with suppress(Empty):
-            self._accept(self._inbox.get(timeout=TICK_S))
-            while True:
-                self._accept(self._inbox.get_nowait())
-
-    def _accept(self, item: Incoming | Emitted | Results | Call | int) -> None:
-        self._active_at = time.monotonic()
-        if isinstance(item, Incoming):
-            self._arrive(item)
-        elif isinstance(item, Call):
-            self._ready.append(self._by_call[item.request.id])
-        elif isinstance(item, Emitted):
-            key = key_of_event(item.tag, item.actor, bytes(item.data))
-            self._events[id(item)] = item
-            self._events_by_key[key].append(id(item))
-            if self._is_whole and len(self._events_by_key[key]) > len(
-                self._expected.unclaimed[key]
-            ):
-                self._refuse_event(item)
-        elif isinstance(item, Results):
-            self._results |= item.values
+        elif isinstance(notice, Reported):
+            self._results |= notice.values
         else:
             self._endpoint.drain()
-            self._status = item
+            self._status = notice
 
-    @property
-    def _is_whole(self) -> bool:
-        """Whether the log has every call that the program will make."""
-        return self._expected.log.ending is not None
+    def _enqueue(self, incoming: Incoming, turn: Turn) -> None:
+        if not turn.response:
+            if self._gateway is None:
+                self._writer.halt(Mismatch(None, "asks for more than an unfinished log has"))
+            self._gateway.secrets.note(incoming.credentials)
+            self._writer.refuse_secrets(incoming.identity, "A request of the program")
+        elif incoming.params.get("stream"):
+            incoming.begin(turn.response().http)  # it may act on the first events before its turn
+        if turn.seq and turn.abandoned:
+            self._unanswered.append(incoming)
+            if not ((due := self._queue.due) and 0 < due.seq <= turn.seq):  # its turn has passed
+                return
+        request = self._request(turn.id, incoming.api, incoming.messages, incoming.params)
+        sent = {"content": incoming.content, "headers": incoming.headers, "stream": incoming}
+        self._queue.add(Call(replace(request, task=incoming.task, **sent), waiter=incoming))
 
-    def _arrive(self, incoming: Incoming) -> None:
-        key = digest_of(incoming.api.encode() + encode_sorted(incoming.body)).hex()
-        pending, logged = Pending(incoming, key), self._expected.unclaimed.get(key) or []
-        self._seen += 1
-        self._pending[id(pending)] = pending
-        if step := next((step for step in logged if step.task == incoming.task), None):
-            self._claim(pending, step)
-            if step.abandoned:
-                self._unanswered.append(incoming)
-            if step.abandoned and (
-                not self._expected.steps or step.seq < self._expected.steps[0].seq
-            ):
-                del self._pending[id(pending)], self._by_step[step]  # it is in the log already
-        elif not self._is_whole:
-            self._unsent.append(pending)
-        elif len(logged) < sum(p.key == key and p.step is None for p in self._pending.values()):
-            self._refuse_request(incoming)
-
-    def _request(
-        self, key: str, sample: int, api: str, messages: Any, params: Any
-    ) -> RelayedRequest:
-        kind = RelayedEmbedding if api == apis.EMBEDDINGS else RelayedRequest
+    def _request(self, id: RequestId, api: str, messages: Any, params: Any) -> ProgramRequest:
+        kind = ProgramEmbedding if api == EMBEDDINGS.path else ProgramRequest
         asked, models = params.get("model"), self._started.models
         named = (role for role, name in models.items() if asked in (role, name))
-        usual = api if api == apis.EMBEDDINGS else DEFAULT_ROLE
+        usual = PROGRAM_EMBEDDER if kind is ProgramEmbedding else DEFAULT_ROLE
         role = asked if asked in models else next(named, usual)
-        return kind(key, sample, messages, role, None, params, self._started.seed, api=api)
+        return kind(*id, messages, role, None, params, self._started.seed, api=api)
 
-    def _log_call(self, request: RelayedRequest, response: Any, actor: str | None) -> None:
+    def _next_call(self, due: Turn | None) -> Call | None:
+        has_ended = self._status is not None
+        idle_s = math.inf if has_ended else self._child.idle_s() if due else 0.0
+        is_blocked, is_overdue = idle_s > _BLOCKED_S, idle_s > MAX_HOLD_S / 2
+        for incoming, turn in self._matcher.match(is_blocked=is_blocked, is_overdue=is_overdue):
+            self._enqueue(incoming, turn)
+        if due and due.abandoned and due.response and due.id not in self._queue.pending:
+            # The program never waited for it, and may not even send it this time.
+            request = self._request(due.id, due.response().http.api, *self._expected.request(due))
+            self._queue.add(Call(request))
+        may_ask = bool(due and due.is_fixed) or not (is_blocked or self._matcher.has_new_requests)
+        return self._queue.next(math.inf if has_ended else self._seen, may_ask=may_ask)
+
+    def _answer(self, call: Call, seq: int) -> None:
+        """`seq` is the call's place if it is in the log already, and else 0."""
+        incoming, request, response = call.waiter, call.request, call.response
+        assert isinstance(request, ProgramRequest)
+        assert isinstance(response, Response | EmbeddingResponse) and response.http
+        http = response.http
+        self._settle()
+        if not seq:
+            is_abandoned = self._status is not None or incoming.is_abandoned
+            if is_abandoned:  # a killed program has not given up, and a resume must get this reply
+                self._stop_if_killed(self._child.status_once_settled())
+            http = replace(http, task=incoming.task, seen=self._seen, abandoned=is_abandoned)
+        actor = incoming.actor if incoming else self._expected.log[seq].actor
+        self._log_call(request, replace(response, http=http), actor)
+        self._writer.flush()  # or a resume could take another order, and pay for other requests
+        if not http.abandoned:
+            incoming.finish(http)
+            self._child.note_activity()
+            self._last = incoming, time.monotonic()
+
+    def _settle(self) -> None:
+        """Wait until the program has done all that it can with its last reply."""
+        if self._last and self._status is None:
+            incoming, since = self._last
+            incoming.is_written.wait(_BLOCKED_S)
+            self._child.settle(since)
+            deadline = time.monotonic() + _MAX_REPORTING_S
+            while self._endpoint.has_woken_the_program() and time.monotonic() < deadline:
+                self._child.settle(time.monotonic())
+            self._last = None
+
+    def _wait(self) -> None:
+        self._unanswered = [each for each in self._unanswered if not each.is_abandoned]
+        if self._unanswered and self._child.idle_s() > MAX_HOLD_S / 2:
+            message = "Hanging up on a call that the program gave up on when it was recorded."
+            self._diagnostics.warn("hang-up", message)
+            self._unanswered.pop(0).hang_up()
+            self._child.note_activity()
+        if self._inbox.empty():
+            self._queue.wait()
+
+    def _wait_for(self, seq: int) -> None:
+        """Wait for what must come next: the event at `seq`, or with 0 a call of a fork's parent."""
+        has_ended = self._status is not None and self._inbox.empty()
+        is_waiting = self._queue.pending or self._matcher.unmatched
+        if not has_ended and not (is_waiting and self._child.idle_s() > MAX_HOLD_S):
+            self._wait()
+        elif not seq:
+            raise Diverged(
+                "The program no longer makes its parent's requests before the branch point."
+            )
+        elif has_ended:
+            self._diverge(f"ends with status {self._status} before that", seq)
+        else:
+            for key in filter(self._is_spare, self._matcher.unmatched):
+                self._refuse_request(self._matcher.unmatched[key][0])
+            waits = f"waits {MAX_HOLD_S:.0f} s for other replies"
+            self._diverge(f"does not make that request, and {waits}", seq)
+
+    def _is_spare(self, key: str) -> bool:
+        return len(self._matcher.unmatched[key]) > len(self._matcher.unclaimed[key])
+
+    def _log_call(self, request: ProgramRequest, response: Any, actor: str | None) -> None:
         if isinstance(response, EmbeddingResponse):
             self._log_embeddings(request, response, actor)
             return
-        assert isinstance(response, Response)
         if self._monitor:  # a program may want a cut reply, so only refusals count
             is_fault = response.outcome in ("refused", "rejected")
             self._monitor.note(request.role, response.outcome if is_fault else None, response.text)
         prompt = self._prompts.add(request.messages, actor)[1] if request.messages else None
-        event = call_event(request, response, response.outcome, prompt, None)
+        event = call_event(request, request.params, response, response.outcome, prompt, None)
         self._writer.write(event, actor, (prompt,) if prompt else ())
 
     def _log_embeddings(
-        self, request: RelayedRequest, response: EmbeddingResponse, actor: str | None
+        self, request: ProgramRequest, response: EmbeddingResponse, actor: str | None
     ) -> None:
         """One event for each text. The first holds the whole reply."""
         assert response.http
-        vectors = apis.vectors_in(parsed(response.http.body)) if response.packed else []
+        vectors = EMBEDDINGS.vectors_in(parsed(response.http.body)) if response.packed else []
         for place, message in enumerate(request.messages or [{"content": ""}]):
             text = message["content"]
             text = text if isinstance(text, str) else encode(text).decode()
@@ -460,6 +312,13 @@ class Session:
             if place == 0:
                 event = replace(event, request=request.key, input_tokens=response.input_tokens)
             self._writer.write(replace(event, http=None if place else response.http), actor)
+
+    def _log_expected_event(self, seq: int, key: str) -> None:
+        if waiting := self._events_by_key.get(key):
+            self._expected.take_event()
+            self._log_event(self._events.pop(waiting.popleft()))
+        else:
+            self._wait_for(seq)
 
     def _log_waiting_events(self) -> None:
         for event in self._events.values():
@@ -474,55 +333,6 @@ class Session:
             raise BadInput(str(error)) from None
         self._writer.append(event.tag, event.data, event.actor, ())
 
-    def _settle(self) -> None:
-        if self._last and self._status is None:
-            incoming, since = self._last
-            incoming.is_written.wait(IDLE_TIMEOUT_S)
-            self._child.settle(since)
-            deadline = time.monotonic() + _MAX_REPORTING_S
-            while self._endpoint.has_woken_the_program() and time.monotonic() < deadline:
-                self._child.settle(time.monotonic())
-            self._last = None
-
-    def _release(self, pending: Pending, http: Exchange) -> None:
-        del self._pending[id(pending)]
-        if http.abandoned:
-            self._unanswered.append(pending.incoming)
-        else:
-            self._settle()
-            pending.incoming.finish(http)
-            self._active_at = time.monotonic()
-            self._last = pending.incoming, self._active_at
-
-    def _idle_s(self) -> float:
-        """How long the program has neither computed nor sent anything."""
-        now, (checked_at, before_s) = time.monotonic(), self._cpu
-        if now - max(checked_at, self._active_at) > IDLE_TIMEOUT_S / 4:
-            self._cpu = now, (cpu_s := self._child.cpu_s())
-            if cpu_s - before_s > _IDLE_CPU_SHARE * (now - checked_at) + 0.01:
-                self._active_at = now
-        return now - self._active_at
-
-    def _is_stuck(self) -> bool:
-        return self._status is not None or self._idle_s() > IDLE_TIMEOUT_S
-
-    def _is_overdue(self, step: Step) -> bool:
-        """Whether to stop waiting for a call's own task, and give its reply to an equal request.
-
-        That task may only be asleep, so the wait is long unless it seems to have other work.
-        """
-        if not self._is_stuck():
-            return False
-        has_other_work = any(each.incoming.task == step.task for each in self._pending.values())
-        is_gone = self._status is not None or self._idle_s() > MAX_HOLD_S / 2
-        return self._tasks_differ or has_other_work or is_gone
-
-    def _wait_for_the_end(self) -> None:
-        while self._status is None or not self._inbox.empty():
-            if self._unsent and not self._gateway and any(p.step is None for p in self._unsent):
-                self._writer.halt(Mismatch(None, "asks for more than an unfinished log has"))
-            self._take()
-
     def _stop_if_killed(self, status: int | None) -> None:
         if status and status < 0:
             name = next((each.name for each in signal.Signals if each == -status), "a signal")
@@ -536,8 +346,8 @@ class Session:
         self._log_waiting_events()
         if self._gateway and not self._seen:
             if not status:
-                raise BadInput(f"Nothing was recorded. {_NO_CALL}")
-            warn(_NO_CALL)
+                raise BadInput("Nothing was recorded. " + _NO_CALL)
+            self._diagnostics.warn("no call", _NO_CALL)
         if status:
             self._writer.write(RunFailed(f"exit status {status}"))
             return ProgramFailed(status)
@@ -551,31 +361,19 @@ class Session:
         written: dict[str, OutputWritten] = {}
         for path, time_before in before.items():
             if written_at(path) in (None, time_before):
-                failure = Diverged if self._is_whole else Stopped
-                raise failure(f"The program did not write {path}. Check --output.")
+                failure = Diverged if self._expected.is_whole else Stopped
+                raise failure(f"The program did not write {path}. Check " + option("output") + ".")
             written[Path(path).name] = OutputWritten(Path(path).name, digest_of_file(path))
-        for output in logged if self._is_whole else written.values():
+        for output in logged if self._expected.is_whole else written.values():
             if output.name not in written:
-                warn(f"An output is not compared. Add --output {output.name}, with its folder.")
+                advice = "Add " + option("output", output.name) + ", with its folder."
+                self._diagnostics.warn("output", "An output is not compared. " + advice)
             self._writer.write(written.get(output.name, output))
 
     def _refuse_request(self, incoming: Incoming) -> None:
-        seq, difference = self._expected.difference(
-            incoming.task, incoming.messages, incoming.params
-        )
-        self._diverge(f"makes a request that is not in the log. {difference}", seq)
-
-    def _refuse_event(self, event: Emitted) -> None:
-        due = (s for s in self._expected.steps if s.key.startswith(f"{event.tag} "))
-        step = next(due, None)
-        made = encode({"hash": "", "actor": event.actor, "data": event.data})
-        difference = ""
-        if step:
-            logged = self._expected.log[step.seq]
-            diff = line_diff(encode({"hash": "", "actor": logged.actor, "data": logged.data}), made)
-            difference = f" The log has -, and it now emits +:\n{diff}{likely_cause(diff)}"
-        seq = step.seq if step else len(self._expected.log) - 1
-        self._diverge(f"emits a {event.tag} that is not in the log.{difference}", seq)
+        turns = (turn for each in self._matcher.unclaimed.values() for turn in each if turn.seq)
+        asked = incoming.task, incoming.messages, incoming.params
+        self._diverge(*self._expected.request_difference(turns, *asked))
 
     def _diverge(self, does: str, seq: int) -> None:
         line = next(self._expected.log.lines([seq]))

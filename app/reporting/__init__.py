@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from simledger.api import FilePath
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, option, unknown
 from simledger.registry import ScenarioName
 from simledger.replay.store import RunName, StorePath, check_output
 
@@ -33,10 +33,16 @@ def save_figures(
     subject = subject_of(run, scenario, store)
     folder = Path(out or f"{subject.name}-figures")
     if folder.is_file() or (folder.suffix.lower()[1:] in MEDIA_TYPES and not folder.is_dir()):
-        raise BadInput(f"{folder} names a file. Give --out a folder, and --format for the kind.")
+        raise BadInput(
+            f"{folder} names a file. Give "
+            + option("out")
+            + " a folder, and "
+            + option("format")
+            + " for the kind."
+        )
     figures = subject.figures()
     if not figures:
-        raise BadInput(f"{subject.name} has no figures. {subject.why_no_figures}")
+        raise BadInput(f"{subject.name} has no figures. " + subject.why_no_figures)
     chosen = _listed(names or figures)
     for name in chosen:
         if name not in figures:

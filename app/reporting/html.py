@@ -14,9 +14,11 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from simledger.engine.gateway.options import dollars
+from simledger.engine.gateway import dollars
 from simledger.events.encoding import plain
+from simledger.events.errors import Message
 from simledger.reporting import values
+from simledger.wording import with_flags
 
 TEMPLATES = Path(__file__).with_name("templates")
 STYLE = TEMPLATES / "style.css"
@@ -43,6 +45,7 @@ def environment(*more_templates: Path) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        finalize=lambda value: with_flags(value) if isinstance(value, Message) else value,
     )
     jinja.filters |= {
         "brief": values.brief,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.events.errors import DamagedLog, Diverged
+from simledger.events.errors import DamagedLog, Diverged, message_of
 from simledger.programs.command import Command
 from simledger.programs.program import Program
 from simledger.registry import ScenarioName, available_scenario, find_beside, scenario_of
@@ -46,10 +46,11 @@ def replay_study(
     study: Study, scenario: ScenarioName | None = None, *, command: Sequence[str] | None = None
 ) -> StudyAudit:
     """Run each cell's code again with no model, and compare every byte."""
-    given = Program.of(Command.of(command)) if command else _given(study, scenario)
+    given = _given(study, scenario)
+    program = Program(command=Command.of(command)) if command else None
 
     def replay(run: Recording) -> list[Check]:
-        runner.replay(run, job_of(scenario_of(run, given), run))
+        runner.replay(run, job_of(program or scenario_of(run, given), run))
         return [Check("replay", "ok", "it makes the same bytes")]
 
     return _audit(study, "replay", replay, [])
@@ -82,7 +83,7 @@ def _label_checks(study: Study) -> Iterator[Check]:
                 len(store.open(labelling.log.name).reread(cached=False))  # checks the chain
                 yield Check("labels", "ok", f"the events of {labelling.log.name} are chained")
     except DamagedLog as error:
-        yield Check("labels", "failed", str(error))
+        yield Check("labels", "failed", message_of(error))
 
 
 def _given(study: Study, scenario: ScenarioName | None) -> Scenario | None:
@@ -102,7 +103,7 @@ def _audit(
         try:
             return check(run)
         except (DamagedLog, Diverged) as error:
-            return [Check(name, "failed", str(error))]
+            return [Check(name, "failed", message_of(error))]
 
     cells = [CellAudit(cell.run, cell.head, checks_of(cell)) for cell in study.stored_cells]
     every = (*own, *(each for cell in cells for each in cell.checks))

@@ -1,40 +1,41 @@
 """One cell's task: what a worker is told, what it does, and what it answers."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.models import Model
-from simledger.engine.gateway.options import Meter, Options
-from simledger.engine.gateway.routing import Router
+from simledger.engine.gateway import Router
 from simledger.engine.global_random import derive_seed
+from simledger.engine.keys import Secrets
+from simledger.engine.models import Model
+from simledger.engine.options import Meter, Options
 from simledger.events.core import InputRead, RunStarted
 from simledger.events.errors import (
     BadInput,
     Diverged,
     OverBudget,
+    ReuseUnclear,
     ScenarioFailed,
     SimledgerError,
-    UndeclaredEffect,
+    edited,
+    message_of,
 )
 from simledger.programs.command import Command
 from simledger.programs.program import Program
-from simledger.registry import find
+from simledger.registry import Runnable, find
 from simledger.replay import runner
-from simledger.replay.metadata import Metadata, Source
+from simledger.replay.folders import Metadata, Source
 from simledger.replay.planning import job_of
 from simledger.replay.store import Store
 
 if TYPE_CHECKING:
-    from simledger.engine.gateway.limiter import Limits
-
-Report = Callable[[Meter], None]
+    from simledger.engine.gateway import Limits
 
 
 @dataclass(frozen=True)
@@ -87,18 +88,44 @@ class Outcome(NamedTuple):
     problem: str | None = None
 
 
-def perform(task: CellTask, limits: "Limits", report: Report) -> Outcome:
+class Worker:
+    """Runs cells, whether on a thread, in a process of ours or on a cluster.
+
+    It calls `send` with its progress and its requests for room in the budget, and must be given the
+    answers through `receive`.
+    """
+
+    def __init__(
+        self, send: Callable[[Any], None], is_stopping: Callable[[], bool] = lambda: False
+    ) -> None:
+        from simledger.engine.gateway import RemoteLimiter
+
+        self._send, self._is_stopping, self._limits = send, is_stopping, RemoteLimiter(send)
+        self.receive = self._limits.receive
+
+    def perform(self, task: CellTask) -> Outcome:
+        return _outcome_of(task, self._limits, self._report)
+
+    def _report(self, meter: Meter) -> None:
+        if self._is_stopping():  # a thread gets no Ctrl-C, so its run is interrupted here
+            raise KeyboardInterrupt
+        self._send(meter)
+
+
+def _outcome_of(task: CellTask, limits: "Limits", report: Callable[[Meter], None]) -> Outcome:
     """Start the cell's run, or resume it. Whatever goes wrong is this one cell's outcome."""
     try:
         _advance(task, replace(task.options, progress=report), limits)
     except ScenarioFailed as error:
-        return Outcome("failed", f"{_one_line(error)} See error.txt beside its log.")
+        return Outcome("failed", _one_line(error) + " See error.txt beside its log.")
     except OverBudget as error:
         return Outcome("over budget", _one_line(error))
     except Diverged as error:  # after a check, the sweep gives its own advice
-        return Outcome("changed", error.reason if task.check_only and error.reason else str(error))
-    except UndeclaredEffect as error:
-        return Outcome("stopped", str(error))
+        return Outcome(
+            "changed", error.reason if task.check_only and error.reason else message_of(error)
+        )
+    except ReuseUnclear as error:
+        return Outcome("stopped", message_of(error))
     except SimledgerError as error:
         return Outcome("stopped", _one_line(error))
     except KeyboardInterrupt:
@@ -127,10 +154,11 @@ def _advance(task: CellTask, options: Options, limits: "Limits") -> None:
 
 
 @cache
-def _find(scenario: str | Command | Scenario, source: Source | None) -> Scenario:
+def _find(scenario: str | Command | Scenario, source: Source | None) -> Runnable:
     """A file is run once in each worker. `source` keys the cache."""
-    return Program.of(scenario) if isinstance(scenario, Command) else find(scenario)
+    return Program(command=scenario) if isinstance(scenario, Command) else find(scenario)
 
 
 def _one_line(error: SimledgerError) -> str:
-    return " ".join((error.reason or str(error)).split())[:1000].rstrip(".") + "."
+    line = edited(error.reason or message_of(error), lambda text: re.sub(r"\s+", " ", text)[:1000])
+    return line + "." * (not line.endswith("."))

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from simledger.events.errors import SimledgerError
+from simledger.engine.gateway import Costs
+from simledger.events.errors import SimledgerError, message_of
 from simledger.projections.usage import Usage
 from simledger.replay.recording import Recording, Status
 from simledger.studies.manifest import Cell, digest_of
@@ -26,6 +27,7 @@ class CellResult(msgspec.Struct, frozen=True):
     measures: dict[str, float | None] = {}
     problem: str | None = None
     models: list[str] = []  # those that answered
+    costs: Costs = Costs()
 
 
 def result_of(cell: Cell, run: Recording | None, problem: str | None) -> CellResult:
@@ -43,13 +45,14 @@ def result_of(cell: Cell, run: Recording | None, problem: str | None) -> CellRes
             run.head,
             calls=calls,
             unusable=calls - usage.total("ok"),
-            cost=run.cost,
+            cost=(costs := run.costs).bought,
+            costs=costs,
             models=sorted(usage.by_model),
             measures=measures_in(run.results),
             problem=None if run.ending == "finished" else problem,
         )
     except SimledgerError as error:
-        return result("damaged", problem=str(error))
+        return result("damaged", cost=None, costs=Costs(None), problem=message_of(error))
 
 
 def measures_in(results: dict[str, Any]) -> dict[str, float | None]:

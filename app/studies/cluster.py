@@ -1,31 +1,44 @@
-"""Cells on a Dask cluster. A run's folder travels out with its task, and back with its outcome."""
+"""Cells on a Dask cluster. A run's folder travels out with its task, and back with its outcome.
 
+Meanwhile the worker sends whatever its journal and its log gain, so a lost worker loses no reply.
+A folder enters the store only once it has been verified here.
+"""
+
+import gc
 import pickle
 import secrets
+import shutil
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.limiter import RemoteLimiter
-from simledger.events.errors import BadInput, SimledgerError
+from simledger.engine.gateway import JOURNAL
+from simledger.events.errors import BadInput, DamagedLog, SimledgerError, message_of, option
+from simledger.events.files import write_atomically
 from simledger.programs.command import Command
-from simledger.studies.cell_task import CellTask, Outcome, perform
-from simledger.studies.executors import INTERRUPTED, MAX_WORKERS, Executor, Link, interrupting
-from simledger.studies.manifest import StudyFolder
-from simledger.studies.transfer import Files, files_in, receive, unpack
+from simledger.registry import Runnable
+from simledger.replay.checks import verify_run
+from simledger.replay.folders import LOCK, METADATA
+from simledger.replay.recording import EVENTS, Recording
+from simledger.replay.store import is_name
+from simledger.studies.cell_task import CellTask, Outcome, Worker
+from simledger.studies.executors import INTERRUPTED, MAX_WORKERS, Executor, Link
+from simledger.studies.manifest import StudyFolder, digest_of
 
 try:
     import distributed
 except ImportError:
     raise BadInput(
-        '--cluster needs Dask. In a clone of simledger, run pip install ".[cluster]".'
+        option("cluster") + ' needs Dask. In a clone of simledger, run pip install ".[cluster]".'
     ) from None
 
 dask: Any = distributed  # its interface has no types
@@ -34,15 +47,26 @@ _CONNECT_S, _POLL_S, _SHUTDOWN_S = 10, 0.5, 15
 _HEARTBEAT_S, _SILENCE_S = 5, 120  # a cell that hears nothing for so long has lost its sweep
 _STOP, _END = "stop", "end"
 _LOST = Outcome("lost", "Its worker was lost.")
+_LOCAL = {LOCK, "cache"}
+
+Files = dict[str, bytes]
+
+
+class _Growth(NamedTuple):
+    """What one of a run's files has gained."""
+
+    name: str
+    content: bytes
 
 
 class Cluster(Executor):
     is_remote = True
 
     def __init__(
-        self, address: Any, workers: int | None, scenario: Scenario, folder: StudyFolder
+        self, address: Any, workers: int | None, scenario: Runnable, folder: StudyFolder
     ) -> None:
         """`address` is a scheduler's, or a Dask cluster object."""
+        _keep_the_profiler_from_hanging()  # a cluster object's scheduler runs in this process
         try:
             self._client = dask.Client(address, set_as_default=False, timeout=_CONNECT_S)
         except (OSError, ValueError) as error:
@@ -73,27 +97,48 @@ class Cluster(Executor):
     def _perform(self, task: CellTask, link: Link) -> Outcome:
         """Dask runs a lost task again without our knowing. So each task has one ticket on the
         scheduler, and only the attempt that takes it may run."""
+        copy = self._folder.path / "away" / task.run
+        self._salvage(copy, task)  # an earlier sweep may have been killed
         key = f"simledger-{secrets.token_hex(8)}"
-        remote = _RemoteTask(task, _code_of(task), files_in(task.store / task.run), key)
+        remote = _RemoteTask(task, _code_of(task), _files_in(task.store / task.run), key)
+
+        def deliver(message: Any) -> None:
+            if isinstance(message, _Growth):
+                _append(message, copy)
+            else:
+                link.receive(message)
+
         try:
             ticket = dask.Event(key, self._client)
             ticket.set()
-            channel = _Channel(f"{key}-up", f"{key}-down", self._client, link.receive)
+            channel = _Channel(f"{key}-up", f"{key}-down", self._client, deliver)
         except Exception as error:
             return _unsent(error)
         link.answer = channel.send
         try:
             outcome, files = self._result_of(self._client.submit(remote.run, key=key), channel)
         except Exception as error:
-            return self._after_failure(ticket, error)
+            outcome, files = self._after_failure(ticket, error), {}
         finally:
             channel.close()
+        if not files:
+            channel.has_ended.wait(_SHUTDOWN_S)  # until all that it had sent is read
+            self._salvage(copy, task)
+            return outcome
         try:
-            if files:
-                receive(files, task, self._scenario, self._folder)
+            _receive(files, task, self._scenario, self._folder)
         except (SimledgerError, OSError) as error:
-            return Outcome("refused", f"What its worker sent back was refused. {error}")
+            return Outcome("refused", "What its worker sent back was refused. " + message_of(error))
+        finally:
+            shutil.rmtree(copy, ignore_errors=True)
         return outcome
+
+    def _salvage(self, copy: Path, task: CellTask) -> None:
+        """Take into the store what a lost worker had sent of its run."""
+        if (files := _files_in(copy)).get(EVENTS):
+            with suppress(SimledgerError, OSError):  # then it is kept aside, as any refused run is
+                _receive(files, task, self._scenario, self._folder)
+        shutil.rmtree(copy, ignore_errors=True)
 
     def _result_of(self, future: Any, channel: "_Channel") -> tuple[Outcome, Files]:
         while not future.done() and not self._stopping.is_set():
@@ -185,11 +230,23 @@ class _RemoteTask:
         if not ticket.is_set():
             return _LOST, {}
         ticket.clear()
-        limits = RemoteLimiter(lambda message: channel.send(message))
-        channel = _Channel(f"{self.key}-down", f"{self.key}-up", dask.get_client(), limits.receive)
-        channel.send(dask.get_worker().address)
+        _keep_the_profiler_from_hanging()
         with TemporaryDirectory(prefix="simledger-") as scratch:
-            task = replace(self.task, store=Path(scratch))
+            task, folder = replace(self.task, store=Path(scratch)), Path(scratch, self.task.run)
+            sizes, sending = dict[str, int](), threading.Lock()
+
+            def send(message: Any) -> None:
+                """The files go first, so no call is granted while an earlier reply is only here."""
+                with sending:
+                    for growth in _growth_in(folder, sizes):
+                        channel.send(growth)
+                    channel.send(message)
+
+            worker = Worker(send, lambda: channel.is_over())
+            channel = _Channel(
+                f"{self.key}-down", f"{self.key}-up", dask.get_client(), worker.receive
+            )
+            channel.send(dask.get_worker().address)
             if self.code is not None:
                 task = replace(task, setup=replace(task.setup, scenario=self._kept_code()))
             if isinstance(command := task.setup.scenario, Command):  # run where the worker is
@@ -197,10 +254,10 @@ class _RemoteTask:
                     task, setup=replace(task.setup, scenario=replace(command, folder=None))
                 )
             if self.files:
-                unpack(self.files, task.store / task.run)
-            outcome = perform(task, limits, interrupting(channel.is_over, channel.send))
+                _unpack(self.files, folder)
+            outcome = worker.perform(task)
             channel.close()
-            return outcome, files_in(task.store / task.run)
+            return outcome, _files_in(folder)
 
     def _kept_code(self) -> str:
         """The scenario's file, under one name for all its cells, so that it is loaded once."""
@@ -225,3 +282,92 @@ def _unsent(error: Exception) -> Outcome:
         f"The cluster took no cell ({type(error).__name__}: {error}). Check that the scheduler is "
         "up, and that it and its workers have this version of simledger.",
     )
+
+
+@cache
+def _keep_the_profiler_from_hanging() -> None:
+    """Dask's profiler samples every thread's stack. On Python 3.11, a garbage collection inside
+    that call can deadlock with a thread that is starting (CPython's gh-106883)."""
+    current_frames, sampling = sys._current_frames, threading.Lock()
+
+    def without_collecting() -> Any:
+        with sampling:
+            was_enabled = gc.isenabled()
+            gc.disable()
+            try:
+                return current_frames()
+            finally:
+                if was_enabled:
+                    gc.enable()
+
+    if sys.version_info < (3, 12):
+        sys._current_frames = without_collecting
+
+
+def _growth_in(folder: Path, sizes: dict[str, int]) -> Iterator[_Growth]:
+    """The whole lines that each file has gained. The journal is first, as the log depends on it."""
+    for name in (METADATA, JOURNAL, EVENTS):
+        with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+            start = file.seek(sizes.get(name, 0))
+            content = b"" if name == METADATA and start else file.read()  # that one is rewritten
+            if lines := content[: content.rfind(b"\n") + 1]:
+                sizes[name] = start + len(lines)
+                yield _Growth(name, lines)
+
+
+def _append(growth: _Growth, folder: Path) -> None:
+    if growth.name in (METADATA, JOURNAL, EVENTS):
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / growth.name).open("ab") as file:
+            file.write(growth.content)
+
+
+def _files_in(folder: Path) -> Files:
+    paths = folder.iterdir() if folder.is_dir() else ()
+    plain = (path for path in paths if path.is_file() and not path.is_symlink())
+    return {path.name: path.read_bytes() for path in plain if _is_sent(path.name)}
+
+
+def _unpack(files: Files, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for name in filter(_is_sent, files):
+        write_atomically(folder / name, [files[name]])
+
+
+def _receive(files: Files, task: CellTask, scenario: Runnable, study: StudyFolder) -> None:
+    """Move a run into the store. If it fails a check it is set aside, as it was paid for."""
+    arrived, home = study.path / "arrived" / task.run, task.store / task.run
+    shutil.rmtree(arrived, ignore_errors=True)
+    _unpack(files, arrived)
+    run = Recording(arrived / EVENTS, task.run, None)
+    try:
+        _verify(run, task, scenario)
+    except DamagedLog as error:
+        raise DamagedLog(f"{error} It is kept in {arrived}.") from None
+    if task.run not in study.store:
+        arrived.rename(home)
+        return
+    before = study.store.open(task.run)
+    with before.writing():
+        if len(run) < len(before) or run[len(before) - 1].hash != before.head:
+            raise DamagedLog(f"It does not continue the log in the store. It is kept in {arrived}.")
+        # The log goes last and the old journal after it, so that a crash here loses no reply.
+        for path in sorted(arrived.iterdir(), key=lambda path: path.name == EVENTS):
+            path.replace(home / path.name)
+        if JOURNAL not in files:
+            (home / JOURNAL).unlink(missing_ok=True)
+    arrived.rmdir()
+
+
+def _verify(run: Recording, task: CellTask, scenario: Runnable) -> None:
+    if digest_of(run.started) != digest_of(task.setup.started):
+        raise DamagedLog("It is another run than the one that was asked for.")
+    invariants = scenario.invariants if isinstance(scenario, Scenario) else ()
+    checks = verify_run(run, invariants, None, None).checks if run.ending else ()
+    for check in checks:
+        if check.status == "failed":
+            raise DamagedLog(f"It fails the check {check.name!r}: {check.detail}.")
+
+
+def _is_sent(name: str) -> bool:
+    return is_name(name) and name not in _LOCAL

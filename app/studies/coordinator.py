@@ -9,11 +9,10 @@ from dataclasses import replace
 
 import msgspec
 
-from simledger.engine.gateway.dispatcher import EventLoopThread
-from simledger.engine.gateway.journal import Spent
-from simledger.engine.gateway.limiter import Limiter, LimiterSession, Message
-from simledger.engine.gateway.options import Meter, Options
-from simledger.events.errors import SimledgerError
+from simledger.engine.gateway import Limiter, LimiterMessage, LimiterSession, Spent
+from simledger.engine.options import Meter, Options
+from simledger.engine.threads import EventLoopThread
+from simledger.events.errors import SimledgerError, parts_of
 from simledger.replay import runner
 from simledger.studies import history
 from simledger.studies.cell_task import CellTask, Outcome
@@ -41,7 +40,7 @@ class _RunningCell(Link):
         self.meter: Meter | None = None
         self.session = LimiterSession(limiter, self._grant)
 
-    def receive(self, message: Message | Meter) -> None:
+    def receive(self, message: LimiterMessage | Meter) -> None:
         if isinstance(message, Meter):
             self.meter = message
         else:
@@ -53,7 +52,7 @@ class _RunningCell(Link):
 
         self.thread.run(close())
 
-    def _grant(self, message: Message) -> None:
+    def _grant(self, message: LimiterMessage) -> None:
         self.before_granting()
         self.answer(message)
 
@@ -135,7 +134,7 @@ class Coordinator:
             self._waiting.remove(cell)
             if parent:
                 fork, job = history.fork_for(self._plan, cell, store, self._options)
-                runner.create(store, cell.run, job, fork.router, fork.metadata, fork.entries())
+                runner.create(store, cell.run, job, fork.router, fork.metadata, fork.entries(job))
             return cell
         return None
 
@@ -150,14 +149,20 @@ class Coordinator:
         for future in done:
             running, outcome = self._running.pop(future), future.result()
             running.close()
-            if (name := running.cell.run) in self._folder.store:
+            before = self._spent.get(name := running.cell.run, Spent())
+            if name in self._folder.store:
                 with suppress(SimledgerError):
                     self._spent[name] = self._folder.store.open(name).spent
             if self._executor.is_remote:
                 with self._writing:
                     self._away.remove(running)
                     if outcome.kind in ("lost", "refused"):
-                        self._lost = _sum(self._lost, running.session.spent)
+                        # All that it was granted counts, less what has reached the store.
+                        calls, usd = _sum(before, running.session.spent)
+                        stored = self._spent.get(name, before)
+                        self._lost = self._lost.plus(
+                            max(0, calls - stored.calls), max(usd, stored.usd) - stored.usd
+                        )
             self._react(running.cell, outcome)
 
     def _react(self, cell: Cell, outcome: Outcome) -> None:
@@ -165,7 +170,7 @@ class Coordinator:
         self._losses[cell.run] += outcome.kind == "lost"
         if outcome.kind == "over budget":
             lost = " That counts what lost workers may have spent." if any(self._lost) else ""
-            self._halt = self._halt or f"{outcome.problem}{lost}"
+            self._halt = self._halt or (outcome.problem or "") + lost
         elif outcome.kind == "unsent":
             self._halt = self._halt or outcome.problem
         elif outcome.kind == "lost" and self._losses[cell.run] < _MAX_LOSSES:
@@ -174,7 +179,7 @@ class Coordinator:
             self._progress.finished += outcome.kind == "finished"
             self._progress.unfinished += outcome.kind != "finished"
             if outcome.problem:
-                self._problems[cell.run] = outcome.problem
+                self._problems[cell.run] = parts_of(outcome.problem)
             self._watch_server(cell, outcome)
 
     def _watch_server(self, cell: Cell, outcome: Outcome) -> None:

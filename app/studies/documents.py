@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from simledger.studies.presentation import NONE, results_table_of
-from simledger.studies.results import Row
+from simledger.studies.results import ResultRow
 from simledger.studies.study import Study
 
 _TEXT_COLUMNS = 2  # the rest hold numbers
@@ -16,7 +16,7 @@ _LATEX = {
 }
 
 
-def markdown(study: Study, rows: Sequence[Row] | None = None, *, runs: bool = False) -> str:
+def markdown(study: Study, rows: Sequence[ResultRow] | None = None, *, runs: bool = False) -> str:
     table = results_table_of(study, rows)
     parts = [f"**{_for_markdown(table.title)}**", _markdown_table(table.columns, table.rows)]
     parts += [*map(_for_markdown, table.notes), f"Study head: `{study.head}`"]
@@ -26,7 +26,7 @@ def markdown(study: Study, rows: Sequence[Row] | None = None, *, runs: bool = Fa
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def latex(study: Study, rows: Sequence[Row] | None = None) -> str:
+def latex(study: Study, rows: Sequence[ResultRow] | None = None) -> str:
     table = results_table_of(study, rows)
     heading, *body = (
         " & ".join(map(_for_latex, row)) + r" \\" for row in (table.columns, *table.rows)

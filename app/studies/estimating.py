@@ -11,14 +11,13 @@ from typing import Any, Unpack
 
 import msgspec
 
-from simledger.engine.gateway.embedders import LEXICAL
-from simledger.engine.gateway.models import RULES
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.requests import EMBEDDER, output_cap
-from simledger.engine.gateway.routing import Router
+from simledger.engine.embedders import LEXICAL
+from simledger.engine.gateway import Router
+from simledger.engine.models import RULES
+from simledger.engine.options import Options
+from simledger.engine.requests import EMBEDDER, output_cap
 from simledger.events.core import LlmCalled, TextEmbedded
-from simledger.events.encoding import encode
-from simledger.events.log import text_of
+from simledger.events.encoding import encode, text_of
 from simledger.programs.program import Program
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.recording import Recording
@@ -27,7 +26,7 @@ from simledger.sources import refuse_while_loading
 from simledger.studies import history
 from simledger.studies.cell_task import CellTask, Setup
 from simledger.studies.manifest import Cell, StudyFolder
-from simledger.studies.planning import Changes, Plan, plan_study
+from simledger.studies.planning import Overrides, Plan, plan_study
 from simledger.studies.spec import StudySource
 from simledger.studies.study import Study, load_study
 from simledger.studies.sweeping import executor_for
@@ -77,7 +76,7 @@ def estimate(
     base_url: str | None = None,
     models: Any = None,
     prices: Mapping[str, tuple[float, float]] | None = None,
-    **changes: Unpack[Changes],
+    **changes: Unpack[Overrides],
 ) -> Estimate:
     """What `sweep` would run and cost. It needs no key, asks no server and writes no run."""
     refuse_while_loading()

@@ -13,9 +13,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, Any, Self
 
-from simledger.engine.gateway.limiter import Message, RemoteLimiter
-from simledger.engine.gateway.options import Meter
-from simledger.studies.cell_task import CellTask, Outcome, Report, perform
+from simledger.engine.gateway import LimiterMessage
+from simledger.engine.options import Meter
+from simledger.studies.cell_task import CellTask, Outcome, Worker
 
 MAX_WORKERS = 512
 _SHUTDOWN_S = 5
@@ -29,9 +29,9 @@ class Link:
     """
 
     def __init__(self) -> None:
-        self.answer: Callable[[Message], None] = lambda _: None  # the executor sets it
+        self.answer: Callable[[LimiterMessage], None] = lambda _: None  # the executor sets it
 
-    def receive(self, message: Message | Meter) -> None:
+    def receive(self, message: LimiterMessage | Meter) -> None:
         pass
 
 
@@ -70,20 +70,9 @@ class Executor:
         """End the workers at once, where that can be done."""
 
     def _perform(self, task: CellTask, link: Link) -> Outcome:
-        limits = RemoteLimiter(link.receive)
-        link.answer = limits.receive
-        return perform(task, limits, interrupting(self._stopping.is_set, link.receive))
-
-
-def interrupting(is_due: Callable[[], bool], report: Report) -> Report:
-    """A thread gets no Ctrl-C, so its run is interrupted when it next reports its progress."""
-
-    def check(meter: Meter) -> None:
-        if is_due():
-            raise KeyboardInterrupt
-        report(meter)
-
-    return check
+        worker = Worker(link.receive, self._stopping.is_set)
+        link.answer = worker.receive
+        return worker.perform(task)
 
 
 class Processes(Executor):
@@ -143,22 +132,22 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     tasks: SimpleQueue[CellTask | None] = SimpleQueue()
 
-    def tell(message: Message | Meter | Outcome) -> None:
+    def tell(message: LimiterMessage | Meter | Outcome) -> None:
         _send(message, outbox)
 
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
                 message = pickle.load(inbox)
-                (tasks.put if isinstance(message, CellTask) else limits.receive)(message)
+                (tasks.put if isinstance(message, CellTask) else worker.receive)(message)
         _thread.interrupt_main()
         tasks.put(None)
 
-    limits = RemoteLimiter(tell)
+    worker = Worker(tell)
     with suppress(KeyboardInterrupt):
         threading.Thread(target=listen, daemon=True).start()
         while task := tasks.get():
-            tell(perform(task, limits, tell))
+            tell(worker.perform(task))
 
 
 def _spawn() -> Any:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from simledger.engine.execute import Job
-from simledger.engine.gateway.journal import Journal
-from simledger.engine.gateway.options import Options
+from simledger.engine.gateway import Journal
+from simledger.engine.options import Options
 from simledger.events.core import InputRead, RunStarted
 from simledger.events.encoding import plain
-from simledger.events.errors import BadInput, DamagedLog
+from simledger.events.errors import BadInput, DamagedLog, message_of, option
 from simledger.replay.differences import changed_leaves
-from simledger.replay.forks import Changes, Fork, inherited_from, is_reusable_in
-from simledger.replay.metadata import Metadata
+from simledger.replay.folders import Metadata
+from simledger.replay.forks import Changes, Fork, inherited_from
 from simledger.replay.recording import EVENTS, Recording
 from simledger.replay.store import Store
 from simledger.studies.cell_task import CellTask
@@ -28,7 +28,7 @@ from simledger.studies.study import Study
 if TYPE_CHECKING:
     from simledger.studies.executors import Executor
 
-_ADVICE = "Nothing was run. Undo the change, or start another study with --name."
+_ADVICE = "Nothing was run. Undo the change, or start another study with " + option("name") + "."
 _SET_ASIDE = re.compile(r",failed-\d+$")
 _EVERY_EVENT = 2**53 - 1  # the largest number that all readers of JSON keep exactly
 
@@ -39,7 +39,7 @@ def matched_to_store(plan: Plan, folder: StudyFolder) -> Plan:
     if folder.exists():
         before = folder.manifest()
         if before.scenario != plan.manifest.scenario:
-            raise BadInput(f"{plan.name} is a study of {before.scenario}. {_ADVICE}")
+            raise BadInput(f"{plan.name} is a study of {before.scenario}. " + _ADVICE)
         runs = {cell.digest: cell.run for cell in before.cells if cell.run in store}
         earlier = [*before.retired, *runs.values()]
         if _began_in_format_1(earlier, store):
@@ -47,7 +47,11 @@ def matched_to_store(plan: Plan, folder: StudyFolder) -> Plan:
         runs = dict(_digests_of(before.retired, store)) | runs
         cells = [msgspec.structs.replace(c, run=runs.get(c.digest, c.run)) for c in cells]
     elif plan.name in store:
-        raise BadInput(f"A run is called {plan.name!r}. Give the study another name with --name.")
+        raise BadInput(
+            f"A run is called {plan.name!r}. Give the study another name with "
+            + option("name")
+            + "."
+        )
     current = {cell.run for cell in cells}
     retired = [run for run in dict.fromkeys(earlier) if run in store and run not in current]
     return replace(
@@ -76,7 +80,9 @@ def _reading_as_format_1(plan: Plan) -> Plan:
 def reusing(plan: Plan, old: Study) -> Plan:
     """Each cell becomes a fork of the old study's cell of the same condition and seed."""
     if old.name == plan.name:
-        raise BadInput(f"{old.name} is never overwritten. Name the new study with --name.")
+        raise BadInput(
+            f"{old.name} is never overwritten. Name the new study with " + option("name") + "."
+        )
     by_key = {key: c.run for c in old.manifest.cells for key in (c.digest, (c.condition, c.seed))}
     parents = {}
     for cell in plan.manifest.cells:
@@ -110,10 +116,12 @@ def stored_runs(plan: Plan, store: Store) -> Iterator[tuple[Cell, Recording | No
         try:
             is_same = digest_of(run.started) == cell.digest
         except DamagedLog as error:
-            raise DamagedLog(f"{error} Or move its folder away, and sweep again.") from None
+            raise DamagedLog(
+                message_of(error) + " Or move its folder away, and sweep again."
+            ) from None
         if not is_same:
             change = _change(run.started, plan.setup_of(cell).started)
-            raise BadInput(f"The cell {cell.run} has changed since it ran: {change}. {_ADVICE}")
+            raise BadInput(f"The cell {cell.run} has changed since it ran: {change}. " + _ADVICE)
         yield cell, run
 
 
@@ -133,15 +141,20 @@ def check_finished(plan: Plan, store: Store, executor: "Executor", options: Opti
     tasks = [CellTask(plan.setup_of(c), store.path, c.run, unlimited, True) for c in cells]
     for task, future in zip(tasks, list(map(executor.submit, tasks)), strict=True):
         outcome, source = future.result(), task.setup.source
+        problem = outcome.problem or ""
         if outcome.kind == "changed":
             code = source.path if source else f"The code of {plan.scenario.name}"
             raise BadInput(
-                f"{code} has changed what {task.run} would log. {outcome.problem}\n"
-                "Nothing was run. Undo the change, or keep the paid replies with "
-                f"--name NEW --reuse {plan.name}."
+                f"{code} has changed what {task.run} would log. "
+                + problem
+                + "\nNothing was run. Undo the change, or keep the paid replies with "
+                + option("name", blank="NEW")
+                + " and "
+                + option("reuse", plan.name)
+                + "."
             )
         if outcome.kind != "finished":
-            raise BadInput(f"{task.run} could not be checked. {outcome.problem} Nothing was run.")
+            raise BadInput(f"{task.run} could not be checked. " + problem + " Nothing was run.")
         run = store.open(task.run)
         if (metadata := run.metadata or Metadata()).source != source:
             with run.writing() as folder:
@@ -157,7 +170,7 @@ def set_aside(run: Recording, store: Store, name: str) -> None:
         opening = range(1 + len(failed.seqs(InputRead.tag)))
         (folder / EVENTS).write_bytes(b"".join(failed.lines(opening)))
         msgspec.structs.replace(failed.metadata or Metadata(), events=None).write(folder)
-        Journal(folder).begin(inherited_from(failed, is_reusable_in(failed.started)))
+        Journal(folder).begin(inherited_from(failed, failed.started))
 
     store.create(run.name, fill)
 

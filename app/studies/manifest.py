@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from simledger.engine.gateway.journal import write_atomically
-from simledger.engine.gateway.options import SavedOptions
+from simledger.engine.options import SavedOptions
 from simledger.events.core import Origin, RunStarted
 from simledger.events.encoding import encode, encode_sorted
-from simledger.events.errors import DamagedLog
-from simledger.replay import locks
+from simledger.events.errors import DamagedLog, Message, Part
+from simledger.events.files import write_atomically
+from simledger.replay.folders import holding_lock, is_locked
 from simledger.replay.store import Store, StorePath, is_name
 
 STUDIES = ".studies"
@@ -103,7 +103,11 @@ class Account(SavedOptions, frozen=True):
     # What cells on a cluster have spent, and have not brought back to the store.
     away_calls: int = 0
     away_usd: float = 0.0
-    problems: dict[str, str] = {}  # why each unfinished cell stopped, by run
+    problems: dict[str, str | tuple[Part, ...]] = {}  # why each unfinished cell stopped, by run
+
+    def problem_of(self, run: str) -> str | None:
+        problem = self.problems.get(run)
+        return Message(*problem) if isinstance(problem, tuple) else problem
 
 
 @dataclass
@@ -139,11 +143,11 @@ class StudyFolder:
     def writing(self) -> Iterator[None]:
         """Hold the lock of the one sweep that may run this study."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with locks.holding(self.path, f"running {self.name}"):
+        with holding_lock(self.path, f"running {self.name}"):
             yield
 
     def is_running(self) -> bool:
-        return locks.is_held(self.path)
+        return is_locked(self.path)
 
     def _read(self, file: str, kind: type[T]) -> T:
         try:

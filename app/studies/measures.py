@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from simledger.events.errors import BadInput, SimledgerError, unknown
+from simledger.events.errors import BadInput, SimledgerError, command, message_of, unknown
 from simledger.events.shapes import common_shape
 from simledger.replay.labels import labellings_of, noting_reads
 from simledger.replay.recording import Recording
@@ -93,7 +93,7 @@ def rows_by_run(
             with database_of([run.for_sql()], empty[run.name]) as database:
                 rows = database.confined_rows(sql, most + 1)
         except BadInput as error:
-            raise BadInput(f"{what}, on {run.name}: {error}") from None
+            raise BadInput(f"{what}, on {run.name}: " + message_of(error)) from None
         if len(rows) > most:
             wanted = "one number" if most == 1 else f"at most {most:,} rows"
             raise NotOneNumber(f"{what} gives more rows for {run.name}, and must give {wanted}.")
@@ -163,7 +163,7 @@ def _check_labelled(sql: str, run: Recording, what: str) -> None:
     if not covering or named - covering:
         lacking = " or ".join(sorted(named - covering)) or "any label"
         raise BadInput(
-            f"{what} uses labels, but {run.name} lacks {lacking}. Run `simledger label`."
+            f"{what} uses labels, but {run.name} lacks {lacking}. Run " + command("label") + "."
         )
     # Where one name is right, the others may be of another view's column `name`.
     if not named and (asked := _LABEL_NAMED.search(sql)):

@@ -9,12 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from simledger.engine.config import leaves_of
-from simledger.engine.gateway.journal import RECEIPTS
+from simledger.engine.gateway import RECEIPTS, bill_files
 from simledger.events.encoding import encode
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, option
 from simledger.registry import installed
+from simledger.replay.folders import METADATA, Metadata
 from simledger.replay.labels import labellings_of
-from simledger.replay.metadata import METADATA, Metadata
 from simledger.replay.pack import SOURCE_FOLDER, shareable_receipts, write_store_pack
 from simledger.replay.recording import EVENTS, Recording
 from simledger.sources import trusted_file
@@ -44,7 +44,9 @@ def write_study_pack(study: Study, out: Path, with_source: bool | Path) -> None:
             if run.metadata:  # with none, its cost is not known
                 metadata = Metadata(events=run.metadata.events, created=run.metadata.created)
                 yield f"{name}/{METADATA}", encode(metadata)
-                yield f"{name}/{RECEIPTS}", shareable_receipts(run)
+                for file, content in bill_files(run.spent, shareable_receipts(run)).items():
+                    if run.ending or file == RECEIPTS:  # the other marks a run as ended
+                        yield f"{name}/{file}", content
 
     write_store_pack(files(), out)
 
@@ -125,11 +127,15 @@ def _source_of(run: Recording, given: bool | Path) -> Path | None:
     if source is None:
         raise BadInput(
             f"The scenario {run.started.scenario} came from no file that is known here. Save it "
-            "in one and name that with --scenario FILE, or leave out --with-source."
+            "in one and name that with "
+            + option("source", blank="FILE")
+            + ", or leave out "
+            + option("source", True)
+            + "."
         )
     if not run.folder or not (path := trusted_file(source, run.folder)):
         raise BadInput(
             f"{source.path} has changed since {run.name} ran, or is not under this folder. "
-            "Name the file to pack with --scenario FILE."
+            "Name the file to pack with " + option("source", blank="FILE") + "."
         )
     return path

@@ -13,17 +13,17 @@ import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.config import paths_from
-from simledger.engine.gateway.embedders import LEXICAL
-from simledger.engine.gateway.models import RULES, Embedder, Models, models_text, read_catalog
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.requests import DEFAULT_ROLE
-from simledger.engine.gateway.routing import Router
+from simledger.engine.embedders import LEXICAL
+from simledger.engine.gateway import Router
+from simledger.engine.models import RULES, Embedder, Models, models_text, read_catalog
+from simledger.engine.options import Options
+from simledger.engine.requests import DEFAULT_ROLE
 from simledger.events.core import InputRead, Order
 from simledger.events.encoding import plain
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, message_of, option, unknown
 from simledger.programs.command import Command
 from simledger.programs.program import Program, models_for
-from simledger.registry import find, installed
+from simledger.registry import Runnable, find, installed
 from simledger.replay import forks
 from simledger.replay.planning import new_job
 from simledger.replay.recording import Recording
@@ -39,7 +39,7 @@ from simledger.studies.spec import Choice, Spec, StudySource, clash, dotted
 _MAX_NAME_BYTES = 70  # of a study, and of a condition within a run's name
 
 
-class Changes(TypedDict, total=False):
+class Overrides(TypedDict, total=False):
     """Arguments of `sweep` that override the study's file."""
 
     name: str | None
@@ -60,7 +60,7 @@ class Parent(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     name: str
-    scenario: Scenario
+    scenario: Runnable
     manifest: Manifest
     setups: dict[str, Setup]  # by condition
     parents: Mapping[str, Parent] = field(default_factory=dict)  # by the cell's run
@@ -70,7 +70,7 @@ class Plan:
         return self.setups[cell.condition].with_seed(cell.seed)
 
 
-def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
+def plan_study(study: StudySource, changes: Overrides, options: Options) -> Plan:
     options = replace(options, models=read_catalog(options.models))
     if isinstance(study, Mapping):
         file, spec = None, specs.spec_from(study)
@@ -92,7 +92,11 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
         if label in conditions:
             raise BadInput(f"The condition {label!r} is given twice. Remove or rename one.")
         if varied := clash(dict(dotted(choice.settings)), config):
-            raise BadInput(f"The study varies {varied}, so --set cannot fix it. Edit the file.")
+            raise BadInput(
+                f"The study varies {varied}, so "
+                + option("config")
+                + " cannot fix it. Edit the file."
+            )
         layers = [*(paths_from(folder, own, kind) for own in (spec.set, choice.settings)), config]
         models, embedder = {**specs.models_of(choice.model), **given}, spec.embedder
         if isinstance(scenario, Program):
@@ -101,7 +105,7 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
             router = Router.of(models, embedder, options)
             job = new_job(scenario, layers, 0, changes.get("order") or spec.order, router)
         except BadInput as error:
-            raise BadInput(f"In the condition {label!r}: {error}") from None
+            raise BadInput(f"In the condition {label!r}: " + message_of(error)) from None
         read = tuple(files.setdefault(each, each) for each in job.files)
         setups[label] = setup = Setup(address, scenario.source, job.started, read, router.models)
         model = models_text(job.started.models)
@@ -117,11 +121,11 @@ def plan_study(study: StudySource, changes: Changes, options: Options) -> Plan:
     return Plan(name, scenario, manifest, setups, {}, measures)
 
 
-def _scenario_of(spec: Spec, folder: Path) -> tuple[Scenario, str | Command | Scenario]:
+def _scenario_of(spec: Spec, folder: Path) -> tuple[Runnable, str | Command | Scenario]:
     """The scenario, and the name by which another process finds it, if there is one."""
     if spec.command is not None:
         command = Command.of(spec.command, (), os.fspath(folder.absolute()))
-        return Program.of(command, command.settings), command
+        return Program(command=command, settings=command.settings), command
     given = spec.scenario
     if isinstance(given, str | os.PathLike) and ".py" in os.fspath(given):
         path = os.fspath((folder / Path(given).expanduser()).absolute())
@@ -144,7 +148,7 @@ def _is_installed(scenario: Scenario) -> bool:
     return scenario.name in installed() and find(scenario.name) is scenario
 
 
-def _name_of(stem: str, choices: list[Choice], changes: Changes) -> str:
+def _name_of(stem: str, choices: list[Choice], changes: Overrides) -> str:
     """The model goes into the name, so a trial with rules and the paid study are kept apart."""
     if (name := changes.get("name")) is None:
         models = models_text(specs.models_of(changes.get("model")))
@@ -164,7 +168,7 @@ def checked_name(name: str) -> str:
     return name
 
 
-def _changed(spec: Spec, changes: Changes, settings: list[str]) -> Spec:
+def _changed(spec: Spec, changes: Overrides, settings: list[str]) -> Spec:
     fields: dict[str, Any] = {"embedder": changes.get("embedder") or spec.embedder}
     if isinstance(fields["embedder"], list | int | float):
         raise BadInput('The embedder takes one name, like embedder = "lexical".')

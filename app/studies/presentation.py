@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from simledger.engine.gateway.models import RULES
+from simledger.engine.models import RULES
 from simledger.events.errors import unknown
 from simledger.studies.manifest import label_of
-from simledger.studies.results import Row
+from simledger.studies.results import ResultRow
 from simledger.studies.statistics import CONFIDENCE, MAX_EXACT_PAIRS, RESAMPLES
 from simledger.studies.study import Study
 
@@ -29,7 +29,7 @@ class ResultsTable:
     notes: list[str]  # a table without them may mislead
 
 
-def results_table_of(study: Study, rows: Sequence[Row] | None = None) -> ResultsTable:
+def results_table_of(study: Study, rows: Sequence[ResultRow] | None = None) -> ResultsTable:
     rows = study.rows() if rows is None else rows
     forms = _forms(rows)
     lines = [_line(row, forms[row.measure]) for row in rows]
@@ -48,12 +48,12 @@ def _gaps(study: Study) -> Iterator[str]:
     yield f"Incomplete. Of {len(study.cells):,} cells, these give no numbers: {', '.join(counts)}."
     worth_naming = [cell for cell in unfinished if cell.problem or cell.status != "waiting"]
     for cell in worth_naming[:_MAX_NAMED_CELLS]:
-        yield f"{cell.run} ({cell.status}){f': {cell.problem}' if cell.problem else '.'}"
+        yield f"{cell.run} ({cell.status})" + (": " + cell.problem if cell.problem else ".")
     if len(worth_naming) > _MAX_NAMED_CELLS:
         yield "The SQL view study_cells lists the rest."
 
 
-def caveats_of(study: Study, rows: Sequence[Row]) -> Iterator[str]:
+def caveats_of(study: Study, rows: Sequence[ResultRow]) -> Iterator[str]:
     """What the rows leave out, and which of them are model-labelled."""
     yield from _gaps(study)
     finished = [cell for cell in study.cells if cell.status == "finished"]
@@ -89,7 +89,7 @@ def _sources(study: Study) -> Iterator[str]:
         yield f"Published: {paper.source}. {models} {paper.note}".strip()
 
 
-def _comparisons(rows: Sequence[Row]) -> Iterator[str]:
+def _comparisons(rows: Sequence[ResultRow]) -> Iterator[str]:
     baselines = {row.baseline for row in rows if row.pairs}
     if not baselines:
         return
@@ -113,7 +113,7 @@ def _comparisons(rows: Sequence[Row]) -> Iterator[str]:
         )
 
 
-def _forms(rows: Sequence[Row]) -> dict[str, str]:
+def _forms(rows: Sequence[ResultRow]) -> dict[str, str]:
     """A format for each measure, which gives its largest value three or four digits."""
     sizes: dict[str, float] = {}
     for row in rows:
@@ -126,7 +126,7 @@ def _forms(rows: Sequence[Row]) -> dict[str, str]:
     return forms
 
 
-def _line(row: Row, form: str) -> dict[str, str]:
+def _line(row: ResultRow, form: str) -> dict[str, str]:
     def number(value: float | None, form: str = form) -> str:
         return NONE if value is None else format(value, f"z{form}").replace("-", "−")
 

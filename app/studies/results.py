@@ -5,13 +5,14 @@ from typing import Any
 
 import msgspec
 
+from simledger.engine.statistics import holm
 from simledger.events.errors import BadInput, unknown
 from simledger.studies.cells import CellResult
 from simledger.studies.manifest import Condition, Paper, label_of
-from simledger.studies.statistics import difference, holm, sign_flip_p, summarise
+from simledger.studies.statistics import difference, sign_flip_p, summarise
 
 
-class Row(msgspec.Struct):
+class ResultRow(msgspec.Struct):
     study: str
     measure: str
     condition: str
@@ -59,12 +60,12 @@ class Results:
         found = ((cell.seed, cell.measures.get(measure)) for cell in self._cells[condition])
         return {seed: value for seed, value in found if value is not None}
 
-    def row(self, condition: Condition, measure: str) -> Row:
+    def row(self, condition: Condition, measure: str) -> ResultRow:
         """One row, with no comparison yet."""
         cells, values = self._cells[condition.name], self.values(condition.name, measure)
         counted = [cell for cell in cells if cell.seed in values]
         summary, calls = summarise(list(values.values())), sum(cell.calls for cell in cells)
-        row = Row(
+        row = ResultRow(
             *(self._study, measure, condition.name, condition.factors, condition.model),
             n=summary.n,
             planned=len(cells),
@@ -82,7 +83,7 @@ class Results:
                 row.published_model = self._paper.model
         return row
 
-    def rows(self, measures: Sequence[str], baseline: Mapping[str, Any]) -> Iterator[Row]:
+    def rows(self, measures: Sequence[str], baseline: Mapping[str, Any]) -> Iterator[ResultRow]:
         baselines = baselines_of(self._conditions, baseline)
         for measure in measures:
             rows = [self.row(condition, measure) for condition in self._conditions]
@@ -94,7 +95,7 @@ class Results:
                 row.p_holm = adjusted.get(row.condition)
             yield from rows
 
-    def _compare(self, row: Row, baseline: str) -> None:
+    def _compare(self, row: ResultRow, baseline: str) -> None:
         own, other = self.values(row.condition, row.measure), self.values(baseline, row.measure)
         differences = [
             difference(value, other[seed]) for seed, value in own.items() if seed in other

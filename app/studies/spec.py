@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from simledger.engine.config import read_toml
-from simledger.engine.gateway.models import GivenModel, by_role, models_text, name_of
+from simledger.engine.models import GivenModel, by_role, models_text, name_of
 from simledger.events.errors import BadInput, unknown
 from simledger.studies.manifest import Paper, Plot, text_of
 

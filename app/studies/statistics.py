@@ -61,11 +61,3 @@ def sign_flip_p(differences: Sequence[float]) -> float | None:
     sizes = (min(_BATCH, RESAMPLES - done) for done in range(0, RESAMPLES, _BATCH))
     drawn = sum(count_as_far(generator.choice((-1, 1), (size, len(scaled)))) for size in sizes)
     return (drawn + 1) / (RESAMPLES + 1)  # the observed signs count as one more draw
-
-
-def holm(p_values: dict[str, float]) -> dict[str, float]:
-    """Each p, adjusted for being one of several."""
-    adjusted, floor = {}, 0.0
-    for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
-        adjusted[name] = floor = min(1.0, max(floor, (len(p_values) - rank) * p_values[name]))
-    return adjusted

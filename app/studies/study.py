@@ -1,6 +1,5 @@
 """A stored study, as it stands. Its table needs none of its scenario's code."""
 
-import math
 import os
 import re
 from collections import Counter
@@ -13,9 +12,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from simledger.engine.gateway.apis import EMBEDDINGS
-from simledger.engine.gateway.models import AS_ASKED, RULES
-from simledger.events.errors import BadInput, DamagedLog, unknown
+from simledger.engine.gateway import Costs
+from simledger.engine.models import AS_ASKED, RULES
+from simledger.events.core import PROGRAM_EMBEDDER
+from simledger.events.errors import BadInput, DamagedLog, message_of, unknown
 from simledger.registry import ScenarioName, with_projections
 from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording, Status
@@ -31,7 +31,7 @@ from simledger.studies.measures import (
     uses_labels,
     values_of,
 )
-from simledger.studies.results import Results, Row
+from simledger.studies.results import ResultRow, Results
 from simledger.studies.spec import dotted
 from simledger.studies.statistics import summarise
 
@@ -82,7 +82,7 @@ class Study:
             try:
                 cells = self._measured(cells, {name: definition})
             except BadInput as error:
-                self.problems[name] = str(error)
+                self.problems[name] = message_of(error)
                 cells = [_without(cell, name) for cell in cells]  # a result may have that name too
         return cells
 
@@ -110,9 +110,9 @@ class Study:
     @cached_property
     def stored_cells(self) -> list[CellResult]:
         """The cells with their scenario's own results only."""
-        problems = self.folder.account().problems
+        account = self.folder.account()
         return [
-            result_of(cell, self.run(cell.run), problems.get(cell.run))
+            result_of(cell, self.run(cell.run), account.problem_of(cell.run))
             for cell in self.manifest.cells
         ]
 
@@ -135,7 +135,9 @@ class Study:
         text = "; ".join(dict.fromkeys(condition.model for condition in self.conditions))
         if answered and RULES not in answered:  # every role had a model of its own
             text = re.sub(rf"(^|; ){RULES}, ", r"\1", text)
-        text = text.replace(f", {EMBEDDINGS}={AS_ASKED}", "")  # `answered` has only chat models
+        text = text.replace(
+            f", {PROGRAM_EMBEDDER}={AS_ASKED}", ""
+        )  # `answered` has only chat models
         return text.replace(AS_ASKED, ", ".join(answered) or AS_ASKED)
 
     @property
@@ -147,9 +149,32 @@ class Study:
     @property
     def cost(self) -> float | None:
         """Dollars paid, for runs that are no longer cells too. None if some are not known."""
-        retired = (self.run(name) for name in self.manifest.retired)
-        costs = [each.cost for each in (*self.stored_cells, *retired) if each is not None]
-        return None if None in costs else math.fsum(filter(None, costs))
+        return self.costs.bought
+
+    @property
+    def costs(self) -> Costs:
+        """A reply that one of its runs took from another counts once."""
+        retired = list(filter(None, map(self.run, self.manifest.retired)))
+        total = sum(
+            [cell.costs for cell in self.stored_cells] + [r.costs for r in retired], Costs()
+        )
+        if total.reused == 0:
+            return total
+        runs = [
+            *filter(None, (self.run(cell.run) for cell in self.stored_cells if cell.head)),
+            *retired,
+        ]
+        own = {run.head for run in runs}
+        try:
+            receipts = (each for run in runs for each in run.all_receipts() if each.reused_from)
+            reused = {
+                (r.reused_from, r.request, r.sample): r
+                for r in receipts
+                if r.reused_from not in own
+            }
+        except DamagedLog:
+            return total
+        return replace(total, reused=Costs.of(list(reused.values())).reused)
 
     @cached_property
     def measured(self) -> list[str]:
@@ -162,7 +187,7 @@ class Study:
 
     def rows(
         self, measures: Measures | None = None, baseline: Mapping[str, Any] | None = None
-    ) -> list[Row]:
+    ) -> list[ResultRow]:
         """The results table. Both choices default to the study file's.
 
         A measure is a result's name, `"NAME=SELECT ..."`, or a function of a `Recording`.
@@ -182,7 +207,7 @@ class Study:
             row.is_model_labelled = uses_labels(definition)
         return rows
 
-    def summaries(self) -> list[Row]:
+    def summaries(self) -> list[ResultRow]:
         """The rows without their comparisons."""
         rows = [self._results.row(each, name) for name in self.measures for each in self.conditions]
         for row in rows:

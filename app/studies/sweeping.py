@@ -7,22 +7,21 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from simledger.engine.gateway.journal import Spent
-from simledger.engine.gateway.models import Embedder, Models
-from simledger.engine.gateway.options import Options
-from simledger.engine.gateway.routing import Router, check_shared_options
+from simledger.engine.gateway import Router, Spent, check_shared_options
+from simledger.engine.models import Embedder, Models
+from simledger.engine.options import Options
 from simledger.events.core import Order
 from simledger.events.errors import BadInput, SimledgerError, Stopped
 from simledger.registry import with_projections
 from simledger.replay import runner
-from simledger.replay.metadata import Metadata
+from simledger.replay.folders import Metadata
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath
 from simledger.sources import refuse_while_loading
 from simledger.studies import history
 from simledger.studies.manifest import Account, Cell, Progress, StudyFolder
 from simledger.studies.measures import NotOneNumber, uses_labels, values_of
-from simledger.studies.planning import Changes, Plan, plan_study
+from simledger.studies.planning import Overrides, Plan, plan_study
 from simledger.studies.spec import StudySource
 from simledger.studies.study import Study, load_study
 
@@ -38,8 +37,9 @@ class StudyStopped(Stopped):
         again = "Give the same what-if" if study.manifest.interventions else "Sweep it"
         super().__init__(
             f"{study.name} stopped with {study.progress.get('finished', 0):,} of "
-            f"{len(study.cells):,} cells finished. {reason or next(filter(None, problems), '')}\n"
-            f"{again} again to go on from there."
+            f"{len(study.cells):,} cells finished. "
+            + (reason or next(filter(None, problems), ""))
+            + f"\n{again} again to go on from there."
         )
         self.study = study
 
@@ -68,7 +68,7 @@ def sweep(
     Raises `Stopped` if cells are left that can resume. Cells that failed show in the result.
     """
     refuse_while_loading()
-    changes = Changes(
+    changes = Overrides(
         name=name, config=config, seeds=seeds, model=model, embedder=embedder, order=order
     )
     given = Options(**options)
@@ -135,7 +135,7 @@ def _account_for(plan: Plan, folder: StudyFolder, options: Options, *, needs_key
     routers = [Router(setup.models, options) for setup in plan.setups.values()]
     check_shared_options(routers, options)
     for router in routers:
-        account = router.pin(account, plan.name, is_new=True, by_model=True)
+        account = router.pin(account, plan.name, by_model=True)
         router.check(keys=needs_keys)
     return account.keeping(options)
 
@@ -163,7 +163,7 @@ def _dry_run(plan: Plan, scratch: Store, options: Options) -> list[Recording]:
     setup = plan.setup_of(plan.manifest.cells[0])
     job = plan.scenario.job(setup.started, setup.files)
     has_function = any(model.function for model in setup.models.values())  # it may cost money
-    if not setup.served or not job.rules or has_function:
+    if not setup.served or not job.code.rules or has_function:
         return []
     with suppress(SimledgerError):
         run = runner.dry_run(scratch, job, Router(setup.models, options), Metadata())

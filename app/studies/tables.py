@@ -11,7 +11,7 @@ from simledger.replay.recording import Recording
 from simledger.replay.store import Store
 from simledger.studies.cells import CellResult
 from simledger.studies.manifest import StudyFolder, study_names
-from simledger.studies.results import Row
+from simledger.studies.results import ResultRow
 from simledger.studies.study import Study
 
 _CELL = {
@@ -20,7 +20,7 @@ _CELL = {
 }
 _CELLS = {**_CELL, "status": "str", "calls": "int", "unusable": "int", "cost": "float"}
 _MEASURES = {**_CELL, "measure": "str", "value": "float"}
-_ALL = Row.__struct_fields__
+_ALL = ResultRow.__struct_fields__
 _TEST = ("baseline", "pairs", "difference", "difference_low", "difference_high", "p", "p_holm")
 _SUMMARY = [name for name in _ALL if name not in _TEST]
 _COMPARISON = ["study", "measure", "condition", *_TEST]
@@ -62,8 +62,8 @@ def study_tables(runs: Sequence[Recording]) -> dict[str, Table]:
     }
 
 
-def results_table(rows: Callable[[], Iterable[Row]], columns: Sequence[str] = _ALL) -> Table:
-    shapes = shape_of(cast(Any, Row))
+def results_table(rows: Callable[[], Iterable[ResultRow]], columns: Sequence[str] = _ALL) -> Table:
+    shapes = shape_of(cast(Any, ResultRow))
     return Table(
         {name: shapes[name] for name in columns}, lambda: map(attrgetter(*columns), rows())
     )

@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.models import Embedder, GivenModel, models_text
-from simledger.engine.gateway.options import Options
 from simledger.engine.global_random import derive_seed
+from simledger.engine.models import Embedder, GivenModel, models_text
+from simledger.engine.options import Options
 from simledger.events.core import LlmCalled
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, command, joined, option, unknown
 from simledger.replay.decisions import adoptions, decision_behind, reversal_of
 from simledger.replay.forks import Changes, Fork
 from simledger.replay.recording import Recording
@@ -88,9 +88,10 @@ class Effects(msgspec.Struct, frozen=True):
     def note(self) -> str:
         reading = (
             "A difference is the changed run's value less the original's, over paired samples. "
-            f"`simledger results {self.study}` has both arms."
+            + command("load_study", self.study)
+            + " has both arms."
         )
-        return "\n".join([*self.caveats, reading])
+        return joined("\n", [*self.caveats, reading])
 
     def table(self) -> list[dict[str, Any]]:
         return [
@@ -148,7 +149,13 @@ def plan_what_if(
     if subject is None and fork.router.served and not is_limited:
         raise BadInput(
             f"Ranking {len(changes)} adoptions continues the run {len(cells):,} times. "
-            "Give it a limit with --budget or --max-calls, and see --dry-run first."
+            "Give it a limit with "
+            + option("budget")
+            + " or "
+            + option("max_calls")
+            + ", and see "
+            + option("dry_run", True)
+            + " first."
         )
     for role in () if is_dry_run else fork.router.served:
         fork.router.endpoint(role)  # the parent's, unless the user has stated another
@@ -183,7 +190,9 @@ def _changes_of(
 ) -> dict[int, Changes]:
     if subject is None:
         if reply is not None:
-            raise BadInput("--reply replaces one call's reply. Give that call's seq as well.")
+            raise BadInput(
+                option("reply") + " replaces one call's reply. Give that call's seq as well."
+            )
         found = {each.seq: Changes(flip=each.seq) for each in adoptions(parent)}
         if not found:
             raise BadInput(f"{parent.name} adopted nothing. Give a decision's or a call's seq.")
@@ -192,7 +201,11 @@ def _changes_of(
     if reply is not None:
         return {seq: Changes(reply=(seq, reply))}
     if parent.is_a(seq, LlmCalled):
-        raise BadInput(f"Event {seq} is a call. Say what it should have said with --reply TEXT.")
+        raise BadInput(
+            f"Event {seq} is a call. Say what it should have said with "
+            + option("reply", blank="TEXT")
+            + "."
+        )
     seq = decision_behind(parent, seq).seq
     return {seq: Changes(flip=seq)}
 
@@ -212,15 +225,21 @@ def _checked_measures(
         elif name not in own:
             raise unknown("measure", name, own)
     if not wanted and not own:
-        raise BadInput(f'{parent.name} has no numeric result. Give --measure "NAME=SELECT ...".')
+        raise BadInput(
+            f"{parent.name} has no numeric result. Give "
+            + option("measure", "NAME=SELECT ...")
+            + "."
+        )
     if is_ranking and len(wanted or own) != 1:
-        raise BadInput(f"Name the one measure to rank by with --measure: {', '.join(own)}.")
+        raise BadInput(
+            "Name the one measure to rank by with " + option("measure") + f": {', '.join(own)}."
+        )
     return wanted
 
 
 def _check_samples(samples: int, comparisons: int) -> None:
     if not isinstance(samples, Integral):
-        raise BadInput(f"--samples takes a whole number, not {samples!r}.")
+        raise BadInput(option("samples") + f" takes a whole number, not {samples!r}.")
     level = (1 - CONFIDENCE) / comparisons
     if level <= 1 / (RESAMPLES + 1) or 2 * samples * comparisons > MAX_CELLS:
         raise BadInput(
@@ -231,5 +250,5 @@ def _check_samples(samples: int, comparisons: int) -> None:
         correction = f" after correcting for {comparisons} adoptions" * (comparisons > 1)
         raise BadInput(
             f"With {samples} samples, p cannot fall below 0.05{correction}, whatever the effect. "
-            f"Give --samples {fewest} or more."
+            "Give " + option("samples", fewest) + " or more."
         )

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from simledger.engine.config import InputFile
 from simledger.engine.random import Stream
+from simledger.events.errors import Message, joined, message_of, option
 from simledger.tasks.answers import as_letter, as_number, bare, last_box
 from simledger.tasks.files import TaskFile
 from simledger.tasks.tables import (
@@ -68,8 +69,12 @@ _LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|left)|\w\^[\w{(]")
 Adapt = Callable[[Task, Row], Task]
 
 
+def _setting(name: str, value: Any = None, *, blank: str = "") -> Message:
+    return option("config", value, key=name, blank=blank)
+
+
 def _listed(value: Any) -> Any:
-    """`--set ignore_columns=a,b` gives one string. A JSON list is left for the settings to read."""
+    """The command line gives `a,b` as one string. A JSON list is left for the settings to read."""
     if isinstance(value, str) and not value.lstrip().startswith("["):
         return [name.strip() for name in value.split(",") if name.strip()]
     return value
@@ -105,7 +110,9 @@ class TaskSettings(BaseModel):
     def all_tasks(self) -> list[Task]:
         """The tasks of both files. Those of `test_tasks` are marked as tests."""
         if self.tasks is None:
-            raise ValueError("There are no tasks. Give a file of them with --set tasks=PATH")
+            raise ValueError(
+                "There are no tasks. Give a file of them with " + _setting("tasks", blank="PATH")
+            )
         tasks = self._read_file("tasks", self.tasks)
         held_out = self._read_file("test_tasks", self.test_tasks) if self.test_tasks else []
         return tasks + [replace(task, id=f"test {task.id}", split="test") for task in held_out]
@@ -118,7 +125,7 @@ class TaskSettings(BaseModel):
         try:
             return self.read(file.text)
         except ValueError as error:
-            raise ValueError(f"{setting}: {error}") from None
+            raise ValueError(f"{setting}: " + message_of(error)) from None
 
 
 def read_tasks(
@@ -145,7 +152,7 @@ def read_tasks(
         if needs_answers and layouts[columns].answer is None:
             raise ValueError(
                 f"{row.place}: there is no answer column beside the choices. "
-                "Name it with --set answer_column=NAME"
+                "Name it with " + _setting("answer_column", blank="NAME")
             )
         laid_out.append((row, layouts[columns]))
     tasks = [_task_of(row, layout) for row, layout in laid_out]
@@ -167,9 +174,11 @@ def _rows(text: str, settings: TaskSettings, needs_answers: bool) -> list[Row]:
     try:
         rows = rows_of(text, required, settings.column_names)
     except MissingColumn as missing:
-        advice = f"{missing}, or name it with --set {missing.column}_column=NAME"
+        advice = f"{missing}, or name it with " + _setting(f"{missing.column}_column", blank="NAME")
         if not is_json(text) and not settings.column_names:
-            advice += ". If there is no header row, add --set column_names=question,answer"
+            advice += ". If there is no header row, add " + _setting(
+                "column_names", ["question", "answer"]
+            )
         raise ValueError(advice) from None
     for name in settings.context_columns:
         if not any(plain_name(name) in row.cells for row in rows):
@@ -229,8 +238,10 @@ def _layout(
         listed = ",".join(unknown)[:300]
         raise ValueError(
             f"{row.place}: it is not clear whether agents should see {listed}. Show what the "
-            f"question needs with --set context_columns={listed}, and leave out the rest with "
-            f"--set ignore_columns={listed}"
+            "question needs with "
+            + _setting("context_columns", unknown[:30])
+            + ", and leave out the rest with "
+            + _setting("ignore_columns", unknown[:30])
         )
     id_column = next((name for name in _ID if name in free), None)
     return _Layout(question, answer, id_column, context, choices)
@@ -255,7 +266,7 @@ def _answer_column(row: Row, settings: TaskSettings, taken: set[str]) -> str | N
         if len(found := [name for name in group if name in present]) > 1:
             raise ValueError(
                 f"{row.place}: the answer could be in {' or '.join(map(repr, found))}. "
-                "Name the column with --set answer_column=NAME"
+                "Name the column with " + _setting("answer_column", blank="NAME")
             )
         if found:
             return found[0]
@@ -356,7 +367,7 @@ def _choices(row: Row, columns: Sequence[str]) -> list[str]:
     if not is_listed or not (LETTERS.startswith(order) or "123456789".startswith(order)):
         raise ValueError(
             f"{row.place}: the choices are no list of 2 to {len(LETTERS)} texts in order. Give a "
-            f"JSON list, or show them as they are with --set context_columns={','.join(columns)}"
+            "JSON list, or show them as they are with " + _setting("context_columns", list(columns))
         )
     texts = _texts(row, "choice", cells)
     lettered = [
@@ -387,8 +398,8 @@ def _with_letters(tasks: list[Task], rows: Sequence[Row], setting: str) -> list[
     first, *others = readings.values()
     if any(other != first for other in others):
         raise ValueError(
-            "the answers could name the choices in more than one way. Say which with --set "
-            + " or --set ".join(f"choice_answers={way}" for way in readings)
+            "the answers could name the choices in more than one way. Say which with "
+            + joined(" or ", (_setting("choice_answers", way) for way in readings))
             + " (from_0: the first choice is 0)"
         )
     return first
@@ -437,7 +448,7 @@ def _readings(answer: str, setting: str, row: Row) -> list[tuple[str, str]]:
         return [(answer, "maths" if setting == "auto" else setting)]
 
     def refuse(why: str) -> ValueError:
-        return ValueError(f"{row.place}: the answer {answer!r:.60} {why}")
+        return ValueError(f"{row.place}: the answer {answer!r:.60} " + why)
 
     if setting != "numeric" and as_letter(answer):
         return [(answer, "choice")]
@@ -456,12 +467,16 @@ def _readings(answer: str, setting: str, row: Row) -> list[tuple[str, str]]:
     if row.separator == ";" and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
         raise refuse(
             "can be read in two ways in a file with semicolons. "
-            "If a point marks decimals and a comma thousands, say so with --set scorer=numeric"
+            "If a point marks decimals and a comma thousands, say so with "
+            + _setting("scorer", "numeric")
         )
     if len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", answer)) > _MAX_WORDS_TO_MATCH:
         raise refuse(
             "is prose, which a reply will hardly match word for word. "
-            "Have a model mark it with --set scorer=judge, or insist with --set scorer=exact"
+            "Have a model mark it with "
+            + _setting("scorer", "judge")
+            + ", or insist with "
+            + _setting("scorer", "exact")
         )
     if is_number and not re.match(r"\+|0\d", answer):  # 007 is not seven
         return [(answer, "numeric")]

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from simledger.events.core import LlmCalled
+from simledger.events.encoding import text_of
 from simledger.events.event import Record
-from simledger.events.log import text_of
 from simledger.events.shared import AgentBorn, DecisionMade, MoneyTransferred
 from simledger.projections.lineage import Life, Lineage
 from simledger.replay.recording import Recording
@@ -67,7 +67,7 @@ class Agents(dict[str, Agent]):
 
 
 @dataclass(frozen=True)
-class Message:
+class TranscriptMessage:
     """`parts` is its text in order, each with whether the agent's previous call lacked it."""
 
     sent: dict[str, Any]
@@ -80,14 +80,17 @@ class Message:
 
 def transcript(
     run: Recording, calls: Sequence[int], start: int, stop: int
-) -> Iterator[tuple[Record[LlmCalled], list[Message]]]:
+) -> Iterator[tuple[Record[LlmCalled], list[TranscriptMessage]]]:
     """The calls from place `start` up to `stop`, each compared with the call before it."""
     seen = Counter[str]()
     for place, call in enumerate(run.read(calls[max(start - 1, 0) : stop], LlmCalled)):
         sent = run.conversation(call.seq)
         texts = [_sentences(_words_of(message)) for message in sent]
         if place or not start:
-            yield call, [Message(m, _marked(t, seen)) for m, t in zip(sent, texts, strict=True)]
+            yield (
+                call,
+                [TranscriptMessage(m, _marked(t, seen)) for m, t in zip(sent, texts, strict=True)],
+            )
         texts.append(_sentences(call.data.text))
         seen = Counter(sentence.strip() for text in texts for sentence in text)
 

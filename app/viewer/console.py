@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from simledger import api
-from simledger.events.errors import BadInput, SimledgerError
+from simledger.events.errors import BadInput, SimledgerError, message_of
 from simledger.reporting.errors import user_code
+from simledger.wording import with_flags
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
@@ -41,7 +42,7 @@ class Query(msgspec.Struct):
     limit_s: float
 
 
-class Answer(msgspec.Struct):
+class QueryAnswer(msgspec.Struct):
     columns: list[str] = []
     numeric: list[bool] = []
     rows: list[tuple[str | None, ...]] = []
@@ -49,7 +50,7 @@ class Answer(msgspec.Struct):
     problem: str | None = None
 
 
-def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
+def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> QueryAnswer:
     query = msgspec.json.encode(Query(sql, store, runs, scenario, MAX_QUERY_S))
     with _one_at_a_time, TemporaryDirectory(prefix="simledger-") as scratch:
         try:
@@ -62,15 +63,15 @@ def ask(sql: str, store: str, runs: list[str], scenario: str | None) -> Answer:
                 timeout=_MAX_PREPARING_S + MAX_QUERY_S,
             )
         except subprocess.TimeoutExpired:
-            return Answer(problem=f"Reading the logs took too long. {_ELSEWHERE}")
+            return QueryAnswer(problem=f"Reading the logs took too long. {_ELSEWHERE}")
     if done.returncode == 0:
-        return msgspec.json.decode(done.stdout, type=Answer)
+        return msgspec.json.decode(done.stdout, type=QueryAnswer)
     if done.stdout.startswith(b"Timeout"):  # faulthandler's word
-        return Answer(problem=f"The query was stopped after {MAX_QUERY_S:g} s. {_ELSEWHERE}")
-    return Answer(problem="The query's process ended early. See the viewer's terminal.")
+        return QueryAnswer(problem=f"The query was stopped after {MAX_QUERY_S:g} s. {_ELSEWHERE}")
+    return QueryAnswer(problem="The query's process ended early. See the viewer's terminal.")
 
 
-def _answer(query: Query) -> Answer:
+def _answer(query: Query) -> QueryAnswer:
     from duckdb import OutOfMemoryException, PermissionException, StatementType
 
     with api.database(query.store, query.runs or None, query.scenario) as database:
@@ -92,7 +93,7 @@ def _answer(query: Query) -> Answer:
                 raise BadInput(f"The query needs too much memory. {_ELSEWHERE}") from None
 
 
-def _first_rows(relation: "DuckDBPyRelation | None") -> Answer:
+def _first_rows(relation: "DuckDBPyRelation | None") -> QueryAnswer:
     """DuckDB spells and cuts each cell, so nothing large ever becomes a Python object."""
     if relation is None or len(relation.columns) > MAX_COLUMNS:
         raise BadInput(f"The console shows from 1 to {MAX_COLUMNS} columns. {_ELSEWHERE}")
@@ -100,7 +101,7 @@ def _first_rows(relation: "DuckDBPyRelation | None") -> Answer:
     cut = ", ".join(f"left(#{place}::VARCHAR, {MAX_CELL_LENGTH + 1})" for place in places)
     rows = relation.limit(MAX_ROWS + 1).project(cut).fetchall()
     numeric = [kind.id.endswith(("int", "integer", "double", "decimal")) for kind in relation.types]
-    return Answer(relation.columns, numeric, rows[:MAX_ROWS], more=len(rows) > MAX_ROWS)
+    return QueryAnswer(relation.columns, numeric, rows[:MAX_ROWS], more=len(rows) > MAX_ROWS)
 
 
 def _start_limits(limit_s: float) -> None:
@@ -120,5 +121,5 @@ if __name__ == "__main__":
             with user_code("Building a view"):
                 answer = _answer(msgspec.json.decode(sys.stdin.buffer.read(), type=Query))
         except SimledgerError as error:
-            answer = Answer(problem=str(error)[:MAX_CELL_LENGTH])
+            answer = QueryAnswer(problem=with_flags(message_of(error))[:MAX_CELL_LENGTH])
     sys.stdout.buffer.write(msgspec.json.encode(answer))

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from simledger.definition import Scenario
-from simledger.engine.gateway.journal import JOURNAL, Receipt
+from simledger.engine.gateway import JOURNAL, Receipt
 from simledger.events.chain import checked_lines
 from simledger.events.core import RunFinished
 from simledger.events.errors import BadInput, DamagedLog, SimledgerError, unknown
@@ -20,8 +20,8 @@ from simledger.projections import BUILT_IN
 from simledger.projections.projection import Projection
 from simledger.projections.usage import Usage
 from simledger.registry import find
+from simledger.replay.folders import METADATA
 from simledger.replay.labels import MARK
-from simledger.replay.metadata import METADATA
 from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store, StorePath

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import NonNegativeInt
 
 from simledger.events.core import LlmCalled, MessageAdded
-from simledger.events.errors import BadInput, unknown
+from simledger.events.errors import BadInput, message_of, unknown
 from simledger.projections.projection import Projection
 from simledger.projections.usage import Usage
 from simledger.replay.decisions import decision_behind
@@ -21,6 +21,7 @@ from simledger.viewer.downloads import figure_file, report_file
 from simledger.viewer.pages import TheCache, address, page, run_page
 from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Filter, page_of
+from simledger.wording import with_flags
 
 CHECK_TIMEOUT_S = 0.5
 _MAX_CAUSES = 1000
@@ -135,7 +136,7 @@ def state(
     try:
         shown = {"state": snapshot.states.state(kind, moment.seq), "problem": None}
     except CodeFailed as error:  # the slider and the other projections still work
-        shown = {"state": None, "problem": str(error)}
+        shown = {"state": None, "problem": with_flags(message_of(error))}
     changes = _changes_around(snapshot.run, kind, moment.seq)
     return run_page(
         "state.html",

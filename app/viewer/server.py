@@ -14,12 +14,13 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from simledger.events.errors import BadInput, SimledgerError
+from simledger.events.errors import BadInput, SimledgerError, message_of
 from simledger.reporting.html import STYLE
 from simledger.viewer import agent_pages, run_pages, store_pages
 from simledger.viewer.guard import guard
 from simledger.viewer.pages import page
 from simledger.viewer.run_cache import RunCache
+from simledger.wording import with_flags
 
 HOST, USUAL_PORT = "127.0.0.1", 7373
 
@@ -70,5 +71,8 @@ def _problem(_: Request, error: Exception) -> Response:
         case HTTPException():
             status, text = error.status_code, f"{error.detail}."
         case _:
-            status, text = 404 if isinstance(error, BadInput) else 500, str(error)
+            status, text = (
+                404 if isinstance(error, BadInput) else 500,
+                with_flags(message_of(error)),
+            )
     return page("problem.html", status, problem=text)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from pydantic import NonNegativeInt
 
-from simledger.events.errors import SimledgerError, unknown
+from simledger.events.errors import SimledgerError, message_of, unknown
 from simledger.replay.comparison import compare
 from simledger.replay.recording import Recording
 from simledger.reporting.errors import CodeFailed, user_code
@@ -18,6 +18,7 @@ from simledger.viewer.downloads import figure_file, pack_file, report_file
 from simledger.viewer.pages import TheCache, page
 from simledger.viewer.run_cache import RunCache
 from simledger.viewer.search import PAGE_EVENTS, Event
+from simledger.wording import with_flags
 
 PAGE_RUNS = 100
 LIST_TIMEOUT_S = 0.6
@@ -100,7 +101,7 @@ def side_by_side(
         with user_code("One of them"):
             comparison, problem = compare(left.run, right.run, kinds), None
     except CodeFailed as error:
-        comparison, problem = compare(left.run, right.run, ()), str(error)
+        comparison, problem = compare(left.run, right.run, ()), with_flags(message_of(error))
     if start is None:
         start = max((comparison.parted_at or 0) - _EVENTS_BEFORE_PARTING, 0)
     return page(
@@ -144,7 +145,7 @@ def _listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]:
     try:
         snapshot = cache.within(name, max(deadline - time.monotonic(), 0))
     except (SimledgerError, OSError) as error:
-        return {"run": name, "status": "damaged", "problem": str(error)}
+        return {"run": name, "status": "damaged", "problem": with_flags(message_of(error))}
     return snapshot.summary if snapshot else {"run": name, "status": "checking"}
 
 
@@ -153,7 +154,7 @@ def _study_listed(cache: RunCache, name: str, deadline: float) -> dict[str, Any]
         loading = cache.loading_study(name)
         study = loading.within(max(deadline - time.monotonic(), 0)) or loading.earlier
     except (SimledgerError, OSError) as error:
-        return {"name": name, "status": "damaged", "problem": str(error)}
+        return {"name": name, "status": "damaged", "problem": with_flags(message_of(error))}
     return {"name": name, "status": study.status if study else "checking", "study": study}
 
 

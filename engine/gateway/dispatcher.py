@@ -1,6 +1,6 @@
-"""Carries out paid calls side by side, with retries, within the limits and into the journal.
+"""The one loop that sends a paid call, adapts it and retries it, within the limits and journalled.
 
-It has a thread with its own event loop, so a run works the same inside Jupyter's.
+It runs on a thread with its own event loop, where the calls go on side by side.
 """
 
 import asyncio
@@ -9,81 +9,89 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import wait
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from msgspec import ValidationError
 from msgspec.structs import replace
 
-from simledger.engine.gateway import functions
-from simledger.engine.gateway.adaptations import NO_BUDGET_CAP
-from simledger.engine.gateway.failures import TransientFailure, UnknownFailure, warn
-from simledger.engine.gateway.journal import Entry, Journal, Receipt, Step
-from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.limiter import Claim, EndpointLimits, Limits
-from simledger.engine.gateway.models import Model
-from simledger.engine.gateway.options import Meter
-from simledger.engine.gateway.prices import Price
-from simledger.engine.gateway.providers import Endpoint
-from simledger.engine.gateway.requests import (
+from simledger.engine.diagnostics import Diagnostics
+from simledger.engine.gateway import apis, functions
+from simledger.engine.gateway.apis import codec as codecs
+from simledger.engine.gateway.apis.codec import Body, Codec
+from simledger.engine.gateway.apis.errors import (
+    THROUGH_RESPONSES,
+    ProviderError,
+    TransientFailure,
+    UnknownFailure,
+    unfinished,
+)
+from simledger.engine.gateway.budget import Claim, Grant, Limits, Pricing, Route, receipt_for
+from simledger.engine.gateway.journal import Entry, Journal, Receipt, Step, Surcharge
+from simledger.engine.gateway.routing import Router
+from simledger.engine.keys import Secrets
+from simledger.engine.options import Meter
+from simledger.engine.providers import Endpoint
+from simledger.engine.requests import (
     AnyRequest,
     AnyResponse,
     Call,
     EffectRequest,
+    EmbeddingRequest,
+    EmbeddingResponse,
     ModelRequest,
-    RelayedRequest,
+    ModelResponse,
+    ProgramRequest,
     Request,
-    RequestId,
     Response,
     flat_params,
-    output_cap,
 )
-from simledger.engine.gateway.routing import Router
-from simledger.events.core import LlmCalled
-from simledger.events.errors import BadInput, OverBudget, SimledgerError, Stopped
+from simledger.engine.threads import EventLoopThread, shared_thread
+from simledger.events.core import Exchange
+from simledger.events.encoding import encode, parsed
+from simledger.events.errors import OverBudget, SimledgerError, Stopped, command, option
 
 if TYPE_CHECKING:
-    from simledger.engine.gateway.client import Client
     from simledger.engine.gateway.transport import Transport
 
 SYNC_WITHIN_S = 0.05
 HURRIED_CLOSE_S = 3.0
 FIRST_BACKOFF_S, MAX_BACKOFF_S, MAX_RETRY_AFTER_S = 0.5, 20.0, 300.0
-MAX_SHARED_CAP = 2**17  # tokens. More than this is given only to a reply that needs it.
+BUDGET_CAP = "budget cap"  # the adaptation
+_SMALLEST_CONTEXT = 1000  # tokens
 
 T = TypeVar("T")
+Failure = TransientFailure | UnknownFailure
 
 
-@dataclass
-class Route:
-    model: Model
-    limits: EndpointLimits
-    price: Price | None
-    client: "Client | None"  # None for a function
+@dataclass(slots=True)
+class Attempt:
+    """A call, and what its latest attempt has come to."""
 
+    request: ModelRequest
+    route: Route
+    shape: bytes
+    longest_reply: int
+    number: int = 1  # a request that is sent again only to adapt it does not count
+    adaptations: frozenset[str] = frozenset()
+    grant: Grant = Grant(0.0)  # noqa: RUF009 (it is immutable)
+    ours: Body = field(default_factory=dict)  # the fields that we wrote, and so may change
+    exchange: Exchange | None = None
+    receipt: Receipt | None = None
+    surcharge: Surcharge | None = None
 
-class EventLoopThread:
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
-        self._thread.start()
+    @property
+    def codec(self) -> Codec | None:
+        return apis.RESPONSES if THROUGH_RESPONSES in self.adaptations else self.route.codec
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self.loop).result()
-
-    def close(self) -> None:
-        async def cancel_the_rest() -> None:
-            for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
-                task.cancel()
-            if tasks:
-                await asyncio.wait(tasks, timeout=1)
-
-        self.run(cancel_the_rest())
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join()
-        self.loop.close()
+    @property
+    def has_streamed(self) -> bool:
+        """Once a program has read a part of the reply, the request cannot be sent again."""
+        stream = getattr(self.request, "stream", None)
+        return bool(stream and stream.has_begun)
 
 
 class Dispatcher:
@@ -94,12 +102,11 @@ class Dispatcher:
         limits: Limits,
         secrets: Secrets,
         meter: Meter,
-        cut: set[RequestId],
+        diagnostics: Diagnostics,
     ) -> None:
-        """`cut` has the requests whose reply the budget's cap has already cut once."""
         self._router, self._options = router, router.options
         self._journal, self._limits, self._secrets = journal, limits, secrets
-        self._meter, self._cut = meter, cut
+        self._meter, self._diagnostics = meter, diagnostics
         self._routes: dict[Hashable, Route] = {}
         self._transports: dict[Endpoint, Transport] = {}
         self._effect_slots = asyncio.Semaphore(self._options.concurrency)
@@ -107,16 +114,15 @@ class Dispatcher:
         self._is_woken = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: set[asyncio.Task[Any]] = set()  # those that are not being paid for now
-        # The calls in flight, by their client and the rates at which they were reserved.
-        self._reserved_at: dict[tuple[Client, Hashable], set[RequestId]] = {}
-        self._call_ended = asyncio.Event()
         self._failure: BaseException | None = None
         self._next_sync: asyncio.TimerHandle | None = None
+        self._pricing = Pricing(journal, has_budget=self._options.budget is not None)
         # HTTP gets a loop that no user's function can block. With no server to ask, sharing the
         # functions' loop saves a change of thread, which is half the cost of a quick call.
-        is_nested = threading.current_thread().name == functions.LOOP_THREAD  # and so blocks it
+        shared = shared_thread(os.getpid())
+        is_nested = threading.current_thread() is shared.thread  # and so blocks it
         self._thread = EventLoopThread() if router.served or is_nested else None
-        self._loop = self._thread.loop if self._thread else functions.shared_loop(os.getpid())
+        self._loop = (self._thread or shared).loop
 
     def submit(self, call: Call) -> None:
         self._submitted.append(call)
@@ -165,10 +171,11 @@ class Dispatcher:
                 call.response = await self._run_effect(request, call)
             else:
                 assert isinstance(request, ModelRequest)
-                call.response = await self._ask(request, call)
+                call.response = await self._ask(self._first_attempt(request), call)
         except BaseException as error:
-            self._stop(error)
+            self._stop(error)  # before freeing the slot, or the next call would be sent
             call.error = self._failure if isinstance(error, asyncio.CancelledError) else error
+        self._limits.release(request.id)
         assert call.on_done
         call.on_done(call)
 
@@ -182,112 +189,67 @@ class Dispatcher:
             call.latency_s = time.monotonic() - began
         finally:
             self._effect_slots.release()
-        self._write(Entry(*effect.id, "arrived").holding(effect.logged_as, response))
+        entry = Entry(*effect.id, "arrived", owner=effect.owner)
+        self._write(entry.holding(effect.logged_as, response))
         return response
 
-    async def _ask(self, request: ModelRequest, call: Call) -> AnyResponse:
-        route = self._route(request)
-        if type(request) is Request:
-            request = functions.with_params(request, route.model)
-        attempt = 0
-        try:
-            while True:
-                attempt += 1
-                try:
-                    if response := await self._attempt(request, route, attempt, call):
-                        return response
-                except TransientFailure as failure:
-                    await self._back_off(request, failure, attempt)
-        except Exception as error:
-            self._stop(error)  # before freeing the slot, or the next call would be sent
-            raise
-        finally:
-            self._limits.release(request.id)
-
-    async def _attempt(
-        self, request: ModelRequest, route: Route, attempt: int, call: Call
-    ) -> AnyResponse | None:
-        """None if the budget's cap cut the reply, which must then be asked again."""
-        claim, reserved, is_all = await self._reserve(request, route)
-        cap = None
-        if claim.rate and self._options.budget is not None:
-            cap = max(1, int((reserved - claim.usd) / claim.rate + 1e-6))
-        self._write(Entry(*request.id, "sent", reserved))
-        if self._failure:  # a reply that cannot be kept must not be paid for
-            self._settle(request, "failed")
-            raise self._failure
-        began = time.monotonic()
-        try:
-            response, receipt = await self._send(request, route, cap)
-        except UnknownFailure as failure:
-            if request.label not in self._options.reject:
-                self._settle_failure(request, reserved, failure.receipt, False)
-                raise Stopped(failure.message + _how_to_reject(request)) from None
-            response = failure.response or Response(failure.cause, outcome="rejected")
-            receipt = failure.receipt or Receipt(*request.id, 0.0)
-        except TransientFailure as failure:
-            cause = failure.cause if type(request) is Request else None
-            if cause is None or request.label not in self._options.reject:
-                self._settle_failure(request, reserved, failure.receipt, failure.maybe_billed)
-                raise
-            response = Response(cause, outcome="rejected")
-            receipt = failure.receipt or Receipt(*request.id, 0.0)
-        except Exception:
-            self._settle(request, "failed")
-            raise
-        call.latency_s = time.monotonic() - began
-        receipt.latency_s, receipt.attempts = round(call.latency_s, 4), attempt
-        if isinstance(response, Response):
-            response = replace(response, model=route.model.name, role=request.role)
-            if cap and _is_cut_by(cap, response, receipt):
-                self._settle(request, "cut", reserved, receipt)
-                self._cut.add(request.id)
-                if isinstance(request, RelayedRequest) and request.stream.has_begun and not is_all:
-                    raise Stopped(
-                        "The budget's cap cut a stream that the program had begun to read. A "
-                        "resume asks for it again, with all that is left."
-                    )
-                if is_all:
-                    raise OverBudget(
-                        f"What was left of its ${self._options.budget:g} paid for {cap:,} tokens, "
-                        "and a reply needs more. Raise --budget to go on."
-                    )
-                return None
-        self._settle(request, "arrived", reserved, receipt, response)
-        return response
-
-    async def _reserve(self, request: ModelRequest, route: Route) -> tuple[Claim, float, bool]:
-        """A bill may show that the server charges more than was reserved.
-
-        Then a call gives back its reservation, lets those sent at the old rate end, and asks again.
-        """
+    async def _ask(self, attempt: Attempt, call: Call) -> ModelResponse:
+        request = attempt.request
         while True:
-            claim, client = self._claim(request, route), route.client
-            grant = await self._unless_stopped(self._limits.acquire(request.id, claim))
-            if self._options.budget is None:
-                return claim, *grant
-            if self._claim(request, route).usd <= claim.usd and not self._is_underreserved():
-                if client:
-                    self._reserved_at.setdefault((client, client.rates), set()).add(request.id)
-                return claim, *grant
-            self._limits.settle(request.id, None)
-            while self._is_underreserved():
-                self._call_ended.clear()
-                await self._unless_stopped(self._call_ended.wait())
+            await self._reserve(attempt)
+            began = time.monotonic()
+            try:
+                result = await self._send(attempt)
+            except Exception:
+                self._settle(attempt, "failed")
+                raise
+            call.latency_s = time.monotonic() - began
+            if result is None:  # the request has been adapted
+                self._settle(attempt, "failed")
+                continue
+            if isinstance(result, Failure):
+                if not result.cause or request.label not in self._options.reject:
+                    await self._back_off(attempt, result)
+                    attempt.number += 1
+                    continue
+                result = Response(result.cause, outcome="rejected")
+            attempt.receipt = receipt = attempt.receipt or Receipt(*request.id, 0.0)
+            receipt.latency_s, receipt.attempts = round(call.latency_s, 4), attempt.number
+            receipt.adaptations = self._adaptations_shown(attempt)
+            if not _is_cut_by_the_budget(result, attempt.grant.cap):
+                response = _as_logged(result, attempt)
+                self._settle(attempt, "arrived", response)
+                return response
+            self._settle(attempt, "cut")
+            self._stop_unless_more_is_left(attempt)
+            attempt.number += 1
 
-    def _is_underreserved(self) -> bool:
-        groups = self._reserved_at.items()
-        return any(calls and client.rates != rates for (client, rates), calls in groups)
+    async def _reserve(self, attempt: Attempt) -> None:
+        id, route = attempt.request.id, attempt.route
+        attempt.exchange = attempt.receipt = attempt.surcharge = None
+        claim = self._pricing.claim(attempt.request, route, attempt.codec, attempt.longest_reply)
+        attempt.grant = await self._unless_stopped(self._limits.acquire(id, claim))
+        self._write(Entry(*id, "sent", attempt.grant.usd))
+        if self._failure:  # a reply that cannot be kept must not be paid for
+            self._settle(attempt, "failed")
+            raise self._failure
 
-    async def _send(
-        self, request: ModelRequest, route: Route, cap: int | None
-    ) -> tuple[AnyResponse, Receipt]:
-        if route.client:
-            return await route.client.ask(request, cap)
-        model, argument = route.model, getattr(request, "text", request)
-        assert model.function
-        if cap and isinstance(request, Request):
+    async def _send(self, attempt: Attempt) -> ModelResponse | Failure | None:
+        try:
+            if codec := attempt.codec:
+                return await self._ask_server(attempt, codec)
+            return await self._ask_function(attempt)
+        except ProviderError as error:
+            return None if self._adapt(attempt, error) else self._result_of(error, attempt)
+        except (TransientFailure, UnknownFailure) as failure:
+            return failure
+
+    async def _ask_function(self, attempt: Attempt) -> ModelResponse:
+        request, model, price = attempt.request, attempt.route.model, attempt.route.price
+        argument = getattr(request, "text", request)
+        if (cap := attempt.grant.cap) and isinstance(request, Request):
             argument = replace(request, params=request.params | {"max_tokens": cap})
+        assert model.function
         returned, error = await functions.call(model.function, argument)
         try:
             if error:
@@ -297,82 +259,196 @@ class Dispatcher:
             raise
         except BaseException as raised:
             raise Stopped(f"The model {model.name} raised an error") from raised
-        receipt, tokens_out = Receipt(*request.id), getattr(response, "output_tokens", None)
-        if route.price and response.input_tokens is not None and tokens_out is not None:
-            receipt.usd = route.price.usd(response.input_tokens, tokens_out)
-        return response, receipt
+        attempt.receipt, tokens_out = Receipt(*request.id), getattr(response, "output_tokens", None)
+        if price and response.input_tokens is not None and tokens_out is not None:
+            attempt.receipt.usd = price.usd(response.input_tokens, tokens_out)
+        return response
 
-    def _claim(self, request: ModelRequest, route: Route) -> Claim:
-        if route.price is None:
-            return Claim(route.limits)
-        params = {"max_tokens": 1}  # an embedding has no output
-        if isinstance(request, Request) and request.logged_as == LlmCalled.tag:
-            params = flat_params(request.params)
-        tier = params.get("service_tier") or (route.client and route.client.tier)
-        tokens_in = request.most_tokens
-        usd_in, usd_out = route.price.highest_rates(tokens_in, str(tier) if tier else None)
-        if route.client:
-            usd_in, usd_out = usd_in * route.client.markup, usd_out * route.client.markup
-        usd_out *= n if type(n := params.get("n")) is int and n > 1 else 1  # a program's choices
-        if cap := output_cap(params):
-            return Claim(route.limits, tokens_in * usd_in + cap * usd_out)
-        most = (route.client and route.client.longest_reply) or MAX_SHARED_CAP
-        return Claim(
-            route.limits, tokens_in * usd_in, usd_out, 0 if request.id in self._cut else most
-        )
+    async def _ask_server(self, attempt: Attempt, codec: Codec) -> ModelResponse:
+        request, route, transport = attempt.request, attempt.route, self._transport(attempt.route)
+        attempt.ours = ours = self._fields_for(attempt, attempt.adaptations)
+        if isinstance(request, ProgramRequest):
+            sent = encode(parsed(request.content.decode()) | ours) if ours else request.content
+            exchange, headers = await transport.post(codec, sent, request.headers, request.stream)
+        else:
+            exchange, headers = await transport.post(codec, encode(ours), {}, None)
+        with _reading(exchange):
+            attempt.exchange, body, error = transport.body_of(exchange, codec)
+            if not 200 <= exchange.status < 300 or (error and not codecs.dig(body, "usage")):
+                raise ProviderError(exchange.status, {"error": error} if error else body, headers)
+            bill = codec.bill(body, flat_params(request.params))
+        attempt.receipt = receipt = receipt_for(request, route.price, bill, body)
+        attempt.surcharge = self._pricing.surcharge(request, route, bill, receipt)
+        if error:  # it came after work that is billed
+            raise ProviderError(exchange.status, {"error": error}, headers)
+        with _reading(exchange):
+            response = codec.read(body, request, bill.tokens)
+        if isinstance(request, Request) and isinstance(response, Response):
+            _check_whole(request, response)
+        if attempt.longest_reply < route.longest_reply and not attempt.grant.cap:
+            bound = attempt.longest_reply + request.most_tokens  # the limit may be on both together
+            route.longest_reply = min(bound, route.longest_reply)
+        return response
 
-    def _route(self, request: ModelRequest) -> Route:
-        router, role = self._router, self._router.role_serving(request.role)
-        asked = (
-            (request.params["model"], request.api) if isinstance(request, RelayedRequest) else ()
-        )
-        if (role, asked) not in self._routes:
-            client = None
-            if asked:
-                router = router.as_asked(role, *asked)
-                router.check_prices([role])
-            model, price = router.model(role), router.price(role)
-            if model.is_served:
-                from simledger.engine.gateway.client import Client
-                from simledger.engine.gateway.relay import Relay
+    def _fields_for(self, attempt: Attempt, adaptations: frozenset[str]) -> Body:
+        """All of a scenario's request. To a program's, what a budget or another model needs."""
+        request, model, cap = attempt.request, attempt.route.model, attempt.grant.cap
+        codec = attempt.codec
+        assert codec
+        if not isinstance(request, ProgramRequest):
+            return codec.encode(request, model.served_name, adaptations, cap)
+        fields = {name: value for name, value in model.params.items() if name not in request.params}
+        if model.served_name != request.params.get("model"):
+            fields["model"] = model.served_name
+        return fields | codec.additions(request, adaptations, cap, self._options.budget is not None)
 
-                endpoint, has_budget = router.endpoint(role), self._options.budget is not None
-                parts = (model, endpoint.provider, price, self._transport(endpoint))
-                client = (Relay if asked else Client)(
-                    *parts, has_budget=has_budget, key_variable=endpoint.key_variable
+    def _adapt(self, attempt: Attempt, error: ProviderError) -> bool:
+        """Change the request if the server objects only to how we put it."""
+        route, cap, response = attempt.route, attempt.grant.cap, error.as_response()
+        if attempt.has_streamed or attempt.receipt or (response and response.finish_reason):
+            return False
+        change = error.adaptation(attempt.ours)
+        if change == THROUGH_RESPONSES and route.model.api:
+            change = None
+        if change and change not in attempt.adaptations:
+            attempt.adaptations |= {change}
+            route.adaptations[attempt.shape] = route.adaptations.get(
+                attempt.shape, route.presets
+            ) | {change}
+            again = "again" if change == THROUGH_RESPONSES else "again with"
+            message = f"Asking {route.model.name} {again} {change}: {error.message}"
+            self._diagnostics.warn_once("adaptation", change, message, model=route.model.name)
+        elif cap and error.needs_larger_cap:
+            self._stop_unless_more_is_left(attempt)
+            self._pricing.cut.add(attempt.request.id)
+        elif cap and error.refuses_cap(cap):
+            attempt.longest_reply = cap  # so the same reservation now pays for any reply
+        else:
+            return False
+        return True
+
+    def _result_of(self, error: ProviderError, attempt: Attempt) -> ModelResponse | Failure:
+        """An error about the request is its outcome, which a program gets as it came."""
+        request, route, name = attempt.request, attempt.route, attempt.route.model.served_name
+        assert route.endpoint
+        failure = error.as_failure(route.endpoint.address, name, route.endpoint.key_variable)
+        response = error.as_response()
+        if isinstance(request, EmbeddingRequest) and (response or type(failure) is UnknownFailure):
+            raise Stopped(f"{name} would not embed a text: {error.message}")
+        is_unknown = response is None and isinstance(failure, UnknownFailure)
+        if is_unknown and (param := error.unsupported(flat_params(request.params))):
+            if not isinstance(request, ProgramRequest):
+                raise Stopped(
+                    f"{name} takes no parameter {param!r}: {error.message}\n"
+                    "Take it out of the scenario or the model, and use " + command("fork") + "."
                 )
-                if has_budget:
-                    client.recall_rates(self._journal.receipts())
-            elif asked:
-                raise BadInput(f"A program needs a served model, and {model.name} is not one.")
-            elif model.function is None:
-                raise BadInput(f"The model {model.name} is a function. Pass it again, from Python.")
-            self._routes[role, asked] = Route(
-                model, EndpointLimits(*router.limits(role)), price, client
+            response = Response(error.message, outcome="rejected")
+        if not attempt.receipt and (attempt.has_streamed or (response and response.finish_reason)):
+            attempt.receipt = Receipt(*request.id)  # a failed generation may be billed
+        if response is None:
+            if not isinstance(failure, Failure):
+                raise failure
+            return failure
+        message = f"A call to {name} is logged as {response.outcome}: {error.message}"
+        self._diagnostics.warn_once("outcome", response.outcome, message, model=route.model.name)
+        return response
+
+    async def _back_off(self, attempt: Attempt, failure: Failure) -> None:
+        """Wait before another try, or stop the run."""
+        request, route, receipt = attempt.request, attempt.route, attempt.receipt
+        maybe_billed = receipt or (isinstance(failure, TransientFailure) and failure.maybe_billed)
+        attempt.receipt = receipt if receipt and receipt.usd else None
+        self._settle(attempt, "broke off" if maybe_billed else "failed")
+        problem = (
+            f"{route.endpoint.address if route.endpoint else route.model.name} {failure.message}"
+        )
+        step = ""
+        if failure.cause and not isinstance(request, EmbeddingRequest):
+            step = "\nIf that concerns this one request only, add " + option(
+                "reject", request.label
             )
-        return self._routes[role, asked]
+            step += " to log the call as rejected and go on."
+        if isinstance(failure, UnknownFailure):
+            raise Stopped(f"{problem} {failure.cause}" + step)
+        if attempt.has_streamed:
+            raise Stopped(f"{problem} The program had read a part of that stream." + step)
+        if attempt.number > min(self._options.retries, failure.max_retries):
+            raise Stopped(f"{problem} It was tried {attempt.number} times." + step)
+        if (delay_s := failure.retry_after_s) is None:
+            delay_s = min(FIRST_BACKOFF_S * 2 ** min(attempt.number - 1, 10), MAX_BACKOFF_S)
+            delay_s *= random.SystemRandom().uniform(0.75, 1)
+        elif delay_s > MAX_RETRY_AFTER_S:
+            raise Stopped(f"{problem} It asks for a wait of {delay_s:.0f} s.")
+        about = {"call": request.label, "attempt": attempt.number, "delay_s": round(delay_s, 3)}
+        self._diagnostics.warn("retry", f"Retrying in {delay_s:.1f} s. {problem}", **about)
+        await self._unless_stopped(asyncio.sleep(delay_s))
 
-    def _transport(self, endpoint: Endpoint) -> "Transport":
-        from simledger.engine.gateway.transport import Transport
+    def _stop_unless_more_is_left(self, attempt: Attempt) -> None:
+        if attempt.grant.is_all:
+            raise OverBudget(
+                f"What was left of its ${self._options.budget:g} paid for {attempt.grant.cap:,} "
+                "tokens, and a reply needs more. Raise " + option("budget") + " to go on."
+            )
+        if attempt.has_streamed:
+            raise Stopped(
+                "The budget's cap cut a stream that the program had begun to read. A resume asks "
+                "for it again, with all that is left."
+            )
 
+    def _adaptations_shown(self, attempt: Attempt) -> tuple[str, ...]:
+        """Those that made a difference to this request."""
+        applied, known, has_cap = (
+            attempt.adaptations,
+            attempt.route.effective,
+            bool(attempt.grant.cap),
+        )
+        if applied and (key := (attempt.shape, applied, has_cap)) not in known:
+            known[key] = tuple(
+                name
+                for name in sorted(applied)
+                if name in (THROUGH_RESPONSES, "no stream_options")
+                or self._fields_for(attempt, applied - {name}) != attempt.ours
+            )
+        return (BUDGET_CAP,) * has_cap + (known[key] if applied else ())
+
+    def _settle(self, attempt: Attempt, step: Step, response: ModelResponse | None = None) -> None:
+        """A call of unknown cost counts at the most that it could have cost."""
+        request, receipt, surcharge = attempt.request, attempt.receipt, attempt.surcharge
+        if step == "failed" and receipt:  # it was billed before it was found to be of no use
+            step = "broke off"
+        usd = attempt.grant.usd if receipt is None or receipt.usd is None else receipt.usd
+        entry = Entry(*request.id, step, 0.0 if step == "failed" else usd, receipt)
+        if surcharge and (biller := attempt.route.biller):
+            entry.surcharge = biller, surcharge
+        self._write(entry.holding(request.logged_as, response) if response else entry)
+        self._limits.settle(request.id, None if step == "failed" else usd, surcharge)
+        self._pricing.learn_from(entry)
+        if receipt:
+            self._meter.add_cost(receipt.usd)
+
+    def _first_attempt(self, request: ModelRequest) -> Attempt:
+        key: Hashable = request.role
+        if isinstance(request, ProgramRequest):
+            key = request.role, request.params["model"], request.api
+        route = self._routes.get(key) or self._routes.setdefault(key, self._router.route(request))
+        if not isinstance(request, ProgramRequest):
+            request = functions.with_params(request, route.model)
+        attempt = Attempt(request, route, b"", route.longest_reply)
+        if route.codec:
+            attempt.shape = codecs.shape_of(request)
+            attempt.adaptations = route.adaptations.get(attempt.shape, route.presets)
+            if getattr(request, "after_invalid", False):  # the server may have ignored the schema
+                attempt.adaptations |= {codecs.SCHEMA_IN_PROMPT}
+        return attempt
+
+    def _transport(self, route: Route) -> "Transport":
+        endpoint = route.endpoint
+        assert endpoint
         if endpoint not in self._transports:
+            from simledger.engine.gateway.transport import Transport  # aiohttp is slow to import
+
             self._transports[endpoint] = Transport(endpoint, self._options.timeout_s, self._secrets)
         return self._transports[endpoint]
-
-    async def _back_off(
-        self, request: ModelRequest, failure: TransientFailure, attempt: int
-    ) -> None:
-        if attempt > min(self._options.retries, failure.max_retries):
-            step = _how_to_reject(request) if failure.cause and type(request) is Request else ""
-            raise Stopped(f"{failure} It was tried {attempt} times.{step}") from None
-        backoff_s = min(FIRST_BACKOFF_S * 2 ** min(attempt - 1, 10), MAX_BACKOFF_S)
-        delay_s = failure.retry_after_s
-        if delay_s is None:
-            delay_s = backoff_s * random.SystemRandom().uniform(0.75, 1)
-        elif delay_s > MAX_RETRY_AFTER_S:
-            raise Stopped(f"{failure} It asks for a wait of {delay_s:.0f} s.") from None
-        warn(f"Retrying in {delay_s:.1f} s. {failure}")
-        await self._unless_stopped(asyncio.sleep(delay_s))
 
     async def _unless_stopped(self, waiting: Coroutine[Any, Any, T]) -> T:
         """Wait for something that costs nothing, so that a stop may cancel the wait."""
@@ -386,31 +462,6 @@ class Dispatcher:
             return await waiting
         finally:
             self._waiting.discard(task)
-
-    def _settle_failure(
-        self, request: AnyRequest, reserved: float, receipt: Receipt | None, maybe_billed: bool
-    ) -> None:
-        step: Step = "broke off" if receipt or maybe_billed else "failed"
-        self._settle(request, step, reserved, receipt if receipt and receipt.usd else None)
-
-    def _settle(
-        self,
-        request: AnyRequest,
-        step: Step,
-        reserved: float = 0.0,
-        receipt: Receipt | None = None,
-        response: AnyResponse | None = None,
-    ) -> None:
-        """A call of unknown cost counts at the most that it could have cost."""
-        usd = reserved if receipt is None or receipt.usd is None else receipt.usd
-        entry = Entry(*request.id, step, 0.0 if step == "failed" else usd, receipt)
-        self._write(entry.holding(request.logged_as, response) if response else entry)
-        self._limits.settle(request.id, None if step == "failed" else usd)
-        for calls in self._reserved_at.values():
-            calls.discard(request.id)
-        self._call_ended.set()
-        if receipt:
-            self._meter.add_cost(receipt.usd)
 
     def _write(self, entry: Entry) -> None:
         try:
@@ -445,19 +496,57 @@ class Dispatcher:
             await transport.close()
 
 
-def _how_to_reject(request: ModelRequest) -> str:
-    return (
-        f"\nIf that concerns this one request only, add --reject {request.label} to log the call "
-        "as rejected and go on."
-    )
+@contextmanager
+def _reading(exchange: Exchange) -> Iterator[None]:
+    """A body of the wrong shape, such as a login page or half a reply, is worth another try."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ValidationError):
+        problem = f"answered 200, but with no reply in it: {' '.join(exchange.body.split())[:120]}"
+        raise TransientFailure(problem, maybe_billed=True) from None
 
 
-def _is_cut_by(cap: int, response: Response, receipt: Receipt) -> bool:
+def _as_logged(response: ModelResponse, attempt: Attempt) -> ModelResponse:
+    request, name, http = attempt.request, attempt.route.model.name, None
+    if isinstance(request, ProgramRequest) and attempt.exchange:
+        http = replace(
+            attempt.exchange, task=request.task, hides_usage="stream_options" in attempt.ours
+        )
+    if isinstance(response, EmbeddingResponse):
+        return replace(response, model=name, http=http)
+    if attempt.codec is apis.EMBEDDINGS:  # it failed, and the program gets the error
+        return EmbeddingResponse(name, b"", http=http)
+    send_back = {} if http else response.send_back  # a program has the whole body
+    return replace(response, model=name, role=request.role, http=http, send_back=send_back)
+
+
+def _check_whole(request: Request, response: Response) -> None:
+    """Raise if the reply may not be whole, or the server has silently shortened the prompt."""
+    if codecs.outcome_of(response.finish_reason) is None:
+        raise unfinished(response.finish_reason)
+    if (billed := response.input_tokens or 0) < _SMALLEST_CONTEXT:
+        return
+    # Prose takes over a token a word, and 4 characters a token. No tokenizer needs as few as this.
+    words = request.prompt.split()
+    if billed >= max(0.7 * len(words), sum(map(len, words)) / 14):
+        return
+    params = flat_params(request.params)
+    is_asked_for = "context_management" in params or params.get("truncation") == "auto"
+    if not is_asked_for and b'"compaction"' not in encode(request.messages):
+        raise UnknownFailure(
+            f"got a prompt of {len(request.prompt):,} characters, and has dropped part of it. "
+            "Raise its context length (in Ollama, OLLAMA_CONTEXT_LENGTH).",
+            f"The server read only {billed:,} tokens of a longer prompt.",
+        )
+
+
+def _is_cut_by_the_budget(response: ModelResponse, cap: int | None) -> bool:
     """A reply that ends well short of our cap met some other limit, as it would with no budget."""
-    if NO_BUDGET_CAP in receipt.adaptations:
+    if not cap or not isinstance(response, Response):
         return False
     tokens, nearly_all = response.output_tokens, 0.9 * cap - 16
-    if response.outcome == "truncated":
+    endings = (codecs.outcome_of(choice.get("finish_reason")) for choice in response.choices)
+    if "truncated" in (response.outcome, *endings):
         return tokens is None or tokens >= nearly_all
     if response.outcome == "invalid":  # a cut tool call may come back as an error, with no usage
         return (len(response.text.encode()) if tokens is None else tokens) >= nearly_all

@@ -6,19 +6,18 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from copy import deepcopy
-from functools import cache
 from inspect import isawaitable, iscoroutinefunction
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from simledger.engine.gateway.failures import outcome_of, unfinished
-from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.models import Model
-from simledger.engine.gateway.requests import (
+from simledger.engine.gateway.apis.codec import outcome_of, tool_calls_of
+from simledger.engine.gateway.apis.errors import unfinished
+from simledger.engine.keys import Secrets
+from simledger.engine.models import Model
+from simledger.engine.requests import (
     OUTPUT_CAPS,
     EffectRequest,
     EffectResponse,
@@ -29,17 +28,13 @@ from simledger.engine.gateway.requests import (
     flat_params,
     output_cap,
 )
-from simledger.engine.gateway.wire import tool_calls_of
 from simledger.events.encoding import clean_text, encode, plain
 from simledger.events.errors import Stopped
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-
-LOOP_THREAD = "simledger functions"
+R = TypeVar("R", bound=ModelRequest)
 
 
-def with_params(request: Request, model: Model) -> Request:
+def with_params(request: R, model: Model) -> R:
     """The request with its own copy of the parameters. The call's outrank the model's."""
     if not request.params and not model.params:
         return replace(request, params={})
@@ -66,7 +61,7 @@ def response_from(
     }
     response = msgspec.json.decode(secrets.redact(encode(plain(fields)).decode()), type=Response)
     if (outcome := outcome_of(response.finish_reason)) is None:
-        raise unfinished(response.finish_reason, model.name, None)
+        raise unfinished(response.finish_reason)
     calls = tool_calls_of(response.tool_calls, request)
     return replace(response, tool_calls=calls, outcome=outcome, model=model.name, role=request.role)
 
@@ -74,6 +69,8 @@ def response_from(
 async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
     """The function's result or its error. Even `sys.exit` must not end the gateway's event loop."""
     import asyncio
+
+    from simledger.engine.threads import shared_thread
 
     if iscoroutinefunction(function):
         try:
@@ -84,24 +81,9 @@ async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Base
         result, error = await asyncio.wrap_future(_on_a_thread(function, arguments))
     if not isawaitable(result):
         return result, error
-    if (loop := shared_loop(os.getpid())) is asyncio.get_running_loop():
+    if (loop := shared_thread(os.getpid()).loop) is asyncio.get_running_loop():
         return await _awaited(result)
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_awaited(result), loop))
-
-
-@cache
-def shared_loop(process: int) -> "AbstractEventLoop":
-    """One for each process, since a client that a function keeps works only on its first loop."""
-    import asyncio
-
-    def keep_running() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # raised in a task of the user's
-                loop.run_forever()
-
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=keep_running, name=LOOP_THREAD, daemon=True).start()
-    return loop
 
 
 async def _awaited(result: Awaitable[Any]) -> tuple[Any, BaseException | None]:
@@ -122,7 +104,7 @@ async def run_effect(effect: EffectRequest, secrets: Secrets) -> EffectResponse:
     result, error = await call(effect.function, *effect.arguments)
     if error is None:
         try:
-            text = secrets.redact(encode(plain(_redacted_bytes(result, secrets))).decode())
+            text = secrets.redact_bytes(encode(plain(_redacted_bytes(result, secrets))))
             return EffectResponse(msgspec.json.decode(text))
         except Exception as unloggable:
             error = unloggable

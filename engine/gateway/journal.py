@@ -3,21 +3,28 @@
 A fork starts with its parent's replies there, so it can resume with the parent gone.
 """
 
+import math
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
-from simledger.engine.gateway.requests import RESPONSE_TYPES, AnyResponse, RequestId
+from simledger.engine.requests import RESPONSE_TYPES, AnyResponse, RequestId
 from simledger.events.encoding import encode
+from simledger.events.errors import DamagedLog
+from simledger.events.files import write_atomically
 
 JOURNAL = "journal.jsonl"
 RECEIPTS = "receipts.jsonl"
 CHARGED = "charged.json"
+OWNERS = "owners.json"
+_NO_DATA = msgspec.Raw(b"null")
 
 Step = Literal[
     "sent",
@@ -27,6 +34,8 @@ Step = Literal[
     "arrived",
     "history",  # the parent's, before the fork's branch point
     "inherited",  # the parent's, after it. With no data, it only gives the parent's order.
+    "reused",  # the fork has taken the parent's
+    "unchanged",  # begins the journal of a fork that should make its parent's requests
 ]
 
 
@@ -37,7 +46,17 @@ class Spent(NamedTuple):
     usd: Decimal = Decimal(0)
 
     def plus(self, calls: int, usd: float | Decimal) -> "Spent":
-        return Spent(self.calls + calls, self.usd + Decimal(str(usd)))
+        return Spent(self.calls + calls, self.usd + Decimal(str(usd)) if usd else self.usd)
+
+
+class Surcharge(NamedTuple):
+    """How far a server's bills have gone beyond what we reserve by its known price."""
+
+    markup: float = 1.0  # on the price of a token
+    extra_usd: float = 0.0  # on each call, for fees and for input that its request does not show
+
+    def or_more(self, other: "Surcharge | None") -> "Surcharge":
+        return Surcharge(*map(max, self, other or self))
 
 
 class Receipt(msgspec.Struct, omit_defaults=True):
@@ -52,6 +71,57 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None
     adaptations: tuple[str, ...] = ()
     details: dict[str, Any] = {}  # the rest of the provider's body: usage, clocks, fingerprints
+    lost: int = 0  # earlier attempts that sent no bill, and may have been billed all the same
+    lost_usd: float = 0.0  # what a budget counts for those
+    reused_from: str | None = None  # the head of another run, if that one paid `usd`
+
+
+class Costs(msgspec.Struct, frozen=True):
+    """Dollars. None stands for an amount that is not known."""
+
+    bought: float | None = 0.0
+    reused: float | None = 0.0  # what the replies taken from other runs first cost
+    lost_calls: int = 0
+    lost: float = 0.0  # what a budget counts for the calls that may have been billed, and were lost
+
+    @classmethod
+    def of(cls, receipts: list[Receipt]) -> "Costs":
+        return cls(
+            _total(each.usd for each in receipts if not each.reused_from),
+            _total(each.usd for each in receipts if each.reused_from),
+            sum(each.lost for each in receipts),
+            math.fsum(each.lost_usd for each in receipts),
+        )
+
+    def __add__(self, other: "Costs") -> "Costs":
+        known = _total([self.bought, other.bought]), _total([self.reused, other.reused])
+        return Costs(*known, self.lost_calls + other.lost_calls, self.lost + other.lost)
+
+    def __str__(self) -> str:
+        text = "cost unknown" if self.bought is None else dollars(self.bought)
+        if self.reused is None:
+            text += ", and the reused replies' first cost is unknown"
+        elif self.reused:
+            in_all = dollars(_total([self.bought, self.reused]))
+            text += f"; the reused replies first cost {dollars(self.reused)}, so {in_all} in all"
+        if self.lost_calls:
+            text += (
+                f"; {self.lost_calls:,} more call{'s' * (self.lost_calls > 1)} may have been billed"
+            )
+            text += f" (counted as {dollars(self.lost)})" * bool(self.lost)
+        return text
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
+    return f"${usd:.{2 if usd == 0 or usd >= 1 else 4 if usd >= 1e-3 else 6}f}"
+
+
+class _Charged(msgspec.Struct, array_like=True):
+    calls: int
+    usd: float
+    receipts_sha256: str | None = None  # formats 1 and 2 have none
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -63,7 +133,9 @@ class Entry(msgspec.Struct, omit_defaults=True):
     usd: float = 0.0
     receipt: Receipt | None = None
     type: str = ""  # the event type that logs its response, if it holds one
-    data: msgspec.Raw = msgspec.Raw(b"null")
+    data: msgspec.Raw = _NO_DATA
+    owner: str | None = None  # an effect's
+    surcharge: tuple[str, Surcharge] | None = None  # as the bill showed, with who sent it
 
     @property
     def id(self) -> RequestId:
@@ -87,6 +159,7 @@ class Journal:
         self._path = folder / JOURNAL
         self._file: BinaryIO | None = None
         self._unwritten = b"\n"  # ends the line that a crash may have torn
+        self._writing = threading.Lock()
 
     def entries(self) -> Iterator[Entry]:
         decode = msgspec.json.Decoder(Entry).decode
@@ -103,8 +176,9 @@ class Journal:
 
     def add(self, entry: Entry) -> None:
         """Written at once, to outlive the process. What a full disk refuses is tried again."""
-        self._unwritten += encode(entry) + b"\n"
-        self._write()
+        with self._writing:
+            self._unwritten += encode(entry) + b"\n"
+            self._write()
 
     def sync(self) -> None:
         if self._file:
@@ -121,33 +195,56 @@ class Journal:
 
     def spent(self) -> Spent:
         """What counts against a budget, whether the run has ended or not."""
-        if not self._path.exists():
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                kept = self._path.with_name(CHARGED).read_bytes()
-                return Spent().plus(*msgspec.json.decode(kept, type=tuple[int, float]))
-        return _spent_in(self.entries())
+        if not self._path.exists() and (charged := self._charged()):
+            return Spent().plus(charged.calls, charged.usd)
+        return _bills_in(self.entries())[0]
 
     def receipts(self) -> list[Receipt]:
-        """One for each paid call, whether the run has ended or not."""
-        if live := _receipts_in(self.entries()):
-            return live
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            kept = self._path.with_name(RECEIPTS).read_bytes()
-            return msgspec.json.Decoder(Receipt).decode_lines(kept)
-        return []
+        """One for each call that was paid for, here or in a parent."""
+        if self._path.exists():
+            return _bills_in(self.entries())[1]
+        path, charged = self._path.with_name(RECEIPTS), self._charged()
+        try:
+            kept = path.read_bytes() if charged or path.exists() else b""
+            receipts = msgspec.json.Decoder(Receipt).decode_lines(kept)
+            if charged and not _agree(charged, kept, receipts):
+                raise ValueError(f"it does not agree with {CHARGED}")
+        except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
+            raise self._damaged(RECEIPTS, error) from None
+        return receipts
+
+    def owners(self) -> dict[RequestId, str]:
+        """Of the effects whose results a fork may keep."""
+        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+            kept = self._path.with_name(OWNERS).read_bytes()
+            return dict(msgspec.json.decode(kept, type=list[tuple[RequestId, str]]))
+        return _owners_in(self.entries())
 
     def is_compacted(self) -> bool:
         return self._path.with_name(CHARGED).exists()
 
     def compact(self) -> None:
         """Once the run has finished, and so its log has every reply, keep only the bills."""
-        bills = [Entry(*each.id, each.step, each.usd, each.receipt) for each in self.entries()]
-        if any(entry.step in ("sent", "arrived") for entry in bills):  # an effect only arrives
-            receipts = (encode(receipt) + b"\n" for receipt in _receipts_in(bills))
-            write_atomically(self._path.with_name(RECEIPTS), receipts)
-            calls, usd = _spent_in(bills)
-            write_atomically(self._path.with_name(CHARGED), [encode((calls, float(usd)))])
+        entries = [msgspec.structs.replace(each, data=_NO_DATA) for each in self.entries()]
+        if any(entry.step in ("sent", "arrived", "reused") for entry in entries):
+            if owners := _owners_in(entries):
+                write_atomically(self._path.with_name(OWNERS), [encode(list(owners.items()))])
+            for name, content in bill_files(*_bills_in(entries)).items():
+                write_atomically(self._path.with_name(name), [content])
         self._path.unlink(missing_ok=True)
+
+    def _charged(self) -> _Charged | None:
+        try:
+            return msgspec.json.decode(self._path.with_name(CHARGED).read_bytes(), type=_Charged)
+        except FileNotFoundError:
+            return None
+        except (ValueError, msgspec.DecodeError) as error:
+            raise self._damaged(CHARGED, error) from None
+
+    def _damaged(self, name: str, error: Exception) -> DamagedLog:
+        problem = "it is missing" if isinstance(error, FileNotFoundError) else error
+        path = self._path.with_name(name)
+        return DamagedLog(f"{path} is damaged: {problem}. Restore it from a copy.")
 
     def _write(self) -> None:
         self._file = self._file or self._path.open("ab", buffering=0)
@@ -155,35 +252,49 @@ class Journal:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
-def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
-    """After a crash the file is the old one or the new one, never a part."""
-    draft = path.with_name(f"{path.name}.draft")
-    with draft.open("wb") as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def bill_files(spent: Spent, receipts: list[Receipt]) -> dict[str, bytes]:
+    """What a finished run keeps of its bills, by file. The second has the first one's digest."""
+    lines = msgspec.json.Encoder().encode_lines(receipts)
+    charged = _Charged(spent.calls, float(spent.usd), sha256(lines).hexdigest())
+    return {RECEIPTS: lines, CHARGED: encode(charged)}
 
 
-def _spent_in(entries: Iterable[Entry]) -> Spent:
-    """A call that never ended may have been billed, so its reservation stays."""
+def _bills_in(entries: Iterable[Entry]) -> tuple[Spent, list[Receipt]]:
+    """A call's receipt includes its discarded attempts. One that never ended counts as reserved."""
     calls, amounts, in_flight = 0, list[float](), dict[RequestId, int]()
+    receipts, unbilled = dict[RequestId, Receipt](), dict[int, RequestId]()
     for entry in entries:
+        id, receipt = (entry.request, entry.sample), entry.receipt
         if entry.step == "sent":
-            calls, in_flight[entry.id] = calls + 1, len(amounts)
+            calls, in_flight[id], unbilled[len(amounts)] = calls + 1, len(amounts), id
             amounts.append(entry.usd)
-        elif (place := in_flight.pop(entry.id, None)) is not None:
+        elif (place := in_flight.pop(id, None)) is not None:
             calls, amounts[place] = calls - (entry.step == "failed"), entry.usd
-    return Spent(calls, sum((Decimal(str(usd)) for usd in amounts if usd), Decimal(0)))
+            if receipt or entry.step == "failed":
+                del unbilled[place]
+        if receipt and entry.step not in ("history", "inherited"):
+            if (earlier := receipts.get(id)) and not receipt.reused_from:
+                receipt.usd = _total([earlier.usd, receipt.usd])
+            receipts[id] = receipt
+    for place, id in unbilled.items():
+        receipt = receipts.setdefault(id, Receipt(*id, 0.0, attempts=0))
+        receipt.lost, receipt.lost_usd = receipt.lost + 1, receipt.lost_usd + amounts[place]
+    usd = sum((Decimal(str(amount)) for amount in amounts if amount), Decimal(0))
+    return Spent(calls, usd), list(receipts.values())
 
 
-def _receipts_in(entries: Iterable[Entry]) -> list[Receipt]:
-    """A call's receipt includes what its discarded attempts cost."""
-    found: dict[RequestId, Receipt] = {}
-    for entry in entries:
-        if receipt := entry.receipt:
-            if (earlier := found.get(entry.id)) and receipt.usd is not None:
-                usd = None if earlier.usd is None else earlier.usd + receipt.usd
-                receipt = msgspec.structs.replace(receipt, usd=usd)
-            found[entry.id] = receipt
-    return list(found.values())
+def _owners_in(entries: Iterable[Entry]) -> dict[RequestId, str]:
+    return {entry.id: entry.owner for entry in entries if entry.owner is not None}
+
+
+def _agree(charged: _Charged, content: bytes, receipts: list[Receipt]) -> bool:
+    if charged.receipts_sha256:
+        return sha256(content).hexdigest() == charged.receipts_sha256
+    # With no digest, only the total can be compared, and only if every call has its own receipt.
+    total = Costs.of(receipts).bought
+    return len(receipts) != charged.calls or total is None or math.isclose(total, charged.usd)
+
+
+def _total(amounts: Iterable[float | None]) -> float | None:
+    amounts = list(amounts)
+    return None if None in amounts else math.fsum(filter(None, amounts))

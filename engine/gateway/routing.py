@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
-from typing import TypeVar
+from dataclasses import replace as replace_fields
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
-from simledger.engine.gateway.embedders import LEXICAL, LOCAL_EMBEDDERS, MINILM
-from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.models import (
+from simledger.engine.embedders import LEXICAL, LOCAL_EMBEDDERS, MINILM
+from simledger.engine.gateway.apis import CHAT, CHAT_APIS, CODECS, EMBEDDINGS, MESSAGES
+from simledger.engine.keys import Secrets, dotenv
+from simledger.engine.models import (
     AS_ASKED,
     RULES,
     Embedder,
@@ -20,12 +22,21 @@ from simledger.engine.gateway.models import (
     read_catalog,
     resolve,
 )
-from simledger.engine.gateway.options import Options, SavedOptions
-from simledger.engine.gateway.prices import Price
-from simledger.engine.gateway.providers import Endpoint
-from simledger.engine.gateway.requests import DEFAULT_ROLE, EMBEDDER
+from simledger.engine.options import Options, SavedOptions
+from simledger.engine.providers import PROVIDERS, URL_VARIABLES, Endpoint
+from simledger.engine.requests import (
+    DEFAULT_ROLE,
+    EMBEDDER,
+    EmbeddingRequest,
+    ModelRequest,
+    ProgramRequest,
+    Request,
+)
 from simledger.events.core import Order, RunStarted
-from simledger.events.errors import BadInput
+from simledger.events.errors import BadInput, option
+
+if TYPE_CHECKING:
+    from simledger.engine.gateway.budget import Price, Route
 
 R = TypeVar("R", bound=SavedOptions)
 
@@ -65,6 +76,8 @@ class Router:
             if len(same) > 1:
                 address = saved.endpoints.get(role)
                 same = [model for model in same if endpoint_of(model, options).address == address]
+            if (api := saved.apis.get(logged.name)) in CHAT_APIS:
+                logged.api = api
             models[role] = same[0] if same else logged
         for role, model in given.items():
             is_same_name = isinstance(model, str) and role in models and model == models[role].name
@@ -73,19 +86,54 @@ class Router:
                 models[role] = resolve(model, catalog, options.base_url)
         return cls(models, options)
 
-    def as_asked(self, role: str, name: str, api: str) -> "Router":
+    def _as_asked(self, role: str, name: str, api: str) -> "Router":
         """With the model that a recorded program names, unless the user has chosen another."""
         if self.models[role].name != AS_ASKED:
             return self
-        model = Model(name)
-        model.provider = None  # the name is the server's own, whatever it looks like
-        if api == "messages" and not self.options.base_url:  # where Anthropic's SDK would ask
-            own = os.environ.get("ANTHROPIC_BASE_URL")
-            url = own and f"{own.rstrip('/')}/v1"
-            model = Model(name, provider="anthropic", base_url=url, api_key_env="ANTHROPIC_API_KEY")
+        # The call goes where its SDK would have sent it, under the server's own name for the model.
+        model, is_redirected = Model(name), bool(self.options.base_url)
+        model.provider = "anthropic" if api == MESSAGES.path and not is_redirected else None
+        variables = URL_VARIABLES[model.provider]
+        if not is_redirected and not any(map(os.environ.get, variables)):
+            for variable in variables.keys() & dotenv().keys():
+                raise BadInput(
+                    f"The file .env sets {variable}, so the program may mean a server of its own. "
+                    "Set that variable before you start simledger, or give "
+                    + option("base_url")
+                    + "."
+                )
         router = Router({**self.models, role: model}, self.options)
         router._refusals = self._refusals
         return router
+
+    def route(self, request: ModelRequest) -> "Route":
+        from simledger.engine.gateway.budget import EndpointLimits, Route
+
+        router, role = self, self.role_serving(request.role)
+        if isinstance(request, ProgramRequest):
+            router = self._as_asked(role, request.params["model"], request.api)
+            router.check_prices([role])
+        model = router.model(role)
+        route = Route(model, EndpointLimits(*router.limits(role)), router.price(role))
+        if not model.is_served:
+            if isinstance(request, ProgramRequest):
+                raise BadInput(f"A program needs a served model, and {model.name} is not one.")
+            if model.function is None:
+                raise BadInput(f"The model {model.name} is a function. Pass it again, from Python.")
+            route.longest_reply *= isinstance(request, Request)
+            return route
+        route.endpoint = endpoint = router.endpoint(role)
+        route.biller = f"{model.served_name} at {endpoint.address}"
+        provider = PROVIDERS.get(endpoint.provider or "")
+        if isinstance(request, ProgramRequest):
+            route.codec = codec = CODECS[request.api]
+        elif isinstance(request, EmbeddingRequest):
+            route.codec = codec = EMBEDDINGS
+        else:
+            route.codec = codec = CHAT_APIS[model.api or (provider.api if provider else "chat")]
+        presets = provider.adaptations if provider and codec is CHAT else codec.adaptations
+        route.presets, route.longest_reply = frozenset(presets), codec.longest_reply
+        return route
 
     def key_variables(self) -> set[str]:
         endpoints = (endpoint_of(model, self.options) for model in self.served.values())
@@ -131,14 +179,16 @@ class Router:
             (slots for _, slots, _ in endpoints), default=self.options.concurrency
         )
 
-    def price(self, role: str) -> Price | None:
+    def price(self, role: str) -> "Price | None":
+        from simledger.engine.gateway.budget import Price
+
         model, own = self.model(role), self.options.prices
-        if rates := model.price or own.get(model.name) or own.get(model.served_name):
-            return Price(rates)
+        rates = model.price or own.get(model.name) or own.get(model.served_name)
         if not model.is_served:
-            return None
+            return Price(rates) if rates else None
         endpoint = endpoint_of(model, self.options)
-        return Price.listed(model.served_name, endpoint.provider, endpoint.address)
+        listed = Price.listed(model.served_name, endpoint.provider, endpoint.address)
+        return replace_fields(listed or Price(), rates=rates) if rates else listed
 
     def logged_in(self, started: RunStarted, order: Order) -> RunStarted:
         """The first event, with these models and this order of replies."""
@@ -152,22 +202,24 @@ class Router:
             params={role: model.params for role, model in models.items() if model.params},
         )
 
-    def pin(self, saved: R, name: str, *, is_new: bool = False, by_model: bool = False) -> R:
+    def pin(self, saved: R, name: str, *, chosen: Container[str] = (), by_model: bool = False) -> R:
         """Note each served model's address. One that differs from the noted one is refused.
 
         The refusal is raised when that model is needed, since a fork may need none. `name` is
-        that of the run or the study. A new one has no addresses to keep to. In a study one
-        role has many models, so `by_model` notes them apart.
+        that of the run or the study. The `chosen` roles may be asked wherever they now point, as
+        those of a new run may. In a study one role has many models, so `by_model` notes them
+        apart, and takes any that is new to the study as chosen.
         """
         options, shared, own = self.options, saved.endpoint, dict(saved.endpoints)
         for role, model in self.served.items():
             key = f"{role}={model.name}" if by_model else role
-            address, before = self.address(role), saved.endpoints.get(key)
-            if before is None and not model.provider and not (is_new and model.base_url):
+            address, before = self.address(role), own.get(key)
+            if before is None and not model.provider and not (by_model and model.base_url):
                 before = saved.endpoint
             is_stated = model.base_url or (options.base_url and not model.provider)
-            if before is None and (is_new or is_stated):
+            if role in chosen or (before is None and (by_model or is_stated)):
                 before = address
+                own.pop(key, None)
             if before != address and not options.switch_endpoint:
                 self._refusals[role] = _moved(name, model, before, address, key in own)
             elif model.has_own_endpoint or key in own:
@@ -180,7 +232,8 @@ class Router:
         """With this run's limits and prices, since a resume may come with no models file."""
         prices = {model.name: model.price for model in self.models.values() if model.price}
         kept = saved.keeping(self.options)
-        return replace(kept, prices=prices | kept.prices)
+        apis = {model.name: model.api for model in self.models.values() if model.api}
+        return replace(kept, prices=prices | kept.prices, apis=apis)
 
     def check(self, *, keys: bool = True) -> None:
         """Find a wrong endpoint, a missing key or a missing price before anything is spent."""
@@ -198,23 +251,27 @@ class Router:
                 continue
             if model.is_plain_function and model.is_inline and role != EMBEDDER:
                 raise BadInput(
-                    "A function has no price, so a dollar budget cannot hold. Use max_calls, or "
-                    "give it one with Model(function, name=..., price=(IN, OUT))."
+                    "A function has no price, so a dollar budget cannot hold. Use "
+                    + option("max_calls")
+                    + ", or give it one with Model(function, name=..., price=(IN, OUT))."
                 )
             if not model.is_inline and role not in self._refusals and not self.price(role):
                 raise BadInput(
                     f"{model.name} has no known price, so a dollar budget cannot hold. Give it "
-                    f"one with --price {model.name}=IN,OUT (dollars for a million tokens), or "
-                    "use --max-calls."
+                    "one with "
+                    + option("prices", key=model.name, blank="IN,OUT")
+                    + " (dollars for a million tokens), or use "
+                    + option("max_calls")
+                    + "."
                 )
 
     def secrets(self) -> Secrets:
         own: list[str] = []
-        shared = Model("any")  # --api-key-env names a key even if no model needs it
+        shared = Model("any")  # `api_key_env` names a key even if no model needs it
         for model in (*self.served.values(), shared):
             with suppress(BadInput):
                 own += endpoint_of(model, self.options).secrets()
-        return Secrets(own)
+        return Secrets(own, by_form=not self.options.allow_fake_keys)
 
 
 def check_shared_options(routers: Iterable[Router], options: Options) -> None:
@@ -222,29 +279,43 @@ def check_shared_options(routers: Iterable[Router], options: Options) -> None:
     models = [model for router in routers for model in router.models.values()]
     served = [model for model in models if model.is_served]
     if options.models and all(model.name in (RULES, *LOCAL_EMBEDDERS) for model in models):
-        raise BadInput("A models file is given, but none is chosen. Name one with --model.")
+        raise BadInput(
+            "A models file is given, but none is chosen. Name one with " + option("model") + "."
+        )
     if not all(model.has_own_endpoint for model in served):
         return
     if options.base_url:
-        raise BadInput("A base URL is given, but no model to ask there. Name one with --model.")
+        raise BadInput(
+            "A base URL is given, but no model to ask there. Name one with " + option("model") + "."
+        )
     if options.api_key_env and served:
         raise BadInput(
-            f"--api-key-env is for --base-url, and {served[0].name} has an endpoint of its own. "
-            "Set its provider's usual variable, or give it api_key_env in a --models file."
+            option("api_key_env")
+            + " is for "
+            + option("base_url")
+            + f", and {served[0].name} has an endpoint of its own. "
+            "Set its provider's usual variable, or give it api_key_env in a "
+            + option("models")
+            + " file."
         )
 
 
 def endpoint_of(model: Model, options: Options) -> Endpoint:
-    """--base-url and --api-key-env are for the models that bring no endpoint of their own."""
+    """The options' base URL and key are for the models that bring no endpoint of their own."""
     if model.has_own_endpoint:
         return Endpoint.of(model.base_url, model.api_key_env, model.provider)
     return Endpoint.of(options.base_url, model.api_key_env or options.api_key_env, None)
 
 
 def _moved(name: str, model: Model, before: str | None, now: str, was_own: bool) -> BadInput:
-    way_back = "its --models file" if was_own else f"--base-url {before or 'URL'}"
+    way_back = (
+        "its " + option("models") + " file" if was_own else option("base_url", before, blank="URL")
+    )
     used = before or "a server that is not noted beside its log"
     return BadInput(
-        f"{name} used {used} for {model.name}, and this would ask {now}. "
-        f"Pass {way_back}, or --switch-endpoint if you mean to change."
+        f"{name} used {used} for {model.name}, and this would ask {now}. Pass "
+        + way_back
+        + ", or "
+        + option("switch_endpoint", True)
+        + " if you mean to change."
     )

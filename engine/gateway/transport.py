@@ -1,31 +1,49 @@
-"""HTTP to one endpoint.
+"""HTTP to one endpoint: its key, proxy and certificates, and reading a reply as it comes.
 
-The openai SDK gives the headers, and sets up proxies, certificates and the connection pool. Each
-request then goes straight to its aiohttp transport, as the layers above cost 1 ms of CPU a call.
+Requests go straight to aiohttp, as an SDK's layers above it cost 1 ms of CPU a call.
 """
 
 import asyncio
+import codecs
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+import ssl
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import msgspec
-import openai
+from msgspec.structs import replace
+from yarl import URL
 
-from simledger.engine.gateway.failures import TransientFailure
-from simledger.engine.gateway.keys import Secrets
-from simledger.engine.gateway.providers import Endpoint
+from simledger.engine.gateway.apis import MESSAGES
+from simledger.engine.gateway.apis.codec import (
+    END_OF_EVENT,
+    EVENT_STREAM,
+    Codec,
+    blocks_of,
+    dig,
+    error_in,
+    events_in,
+)
+from simledger.engine.gateway.apis.errors import TransientFailure
+from simledger.engine.keys import Secrets
+from simledger.engine.providers import Endpoint
+from simledger.engine.requests import OpenStream
 from simledger.events.chain import MAX_LINE_BYTES
-from simledger.events.encoding import plain
+from simledger.events.core import Exchange
+from simledger.events.encoding import encode, parsed
 from simledger.events.errors import Stopped
 
 _CONNECT_S = 10
 _RETRIES_BEFORE_CONTACT = 2  # if the server has never answered, the address is probably wrong
 _MAX_BODY_BYTES = MAX_LINE_BYTES // 2
+_MAX_REDIRECTS = 3
+_ANTHROPIC_VERSION = "2023-06-01"
 
 
 class Transport:
@@ -33,101 +51,196 @@ class Transport:
 
     def __init__(self, endpoint: Endpoint, timeout_s: float, secrets: Secrets) -> None:
         self.address = endpoint.address
-        self._url = endpoint.bare_url
+        self._endpoint, self._key = endpoint, endpoint.key() or "none"
         self._query = f"?{urlencode(endpoint.query)}" if endpoint.query else ""
         self._timeout_s, self._secrets = timeout_s, secrets
         self._has_answered = False
-        key, http = endpoint.key() or "none", openai.DefaultAioHttpClient()
-        sdk = openai.AsyncOpenAI(base_url=self._url, api_key=key, http_client=http)
-        headers = {name: v for name, v in sdk.default_headers.items() if isinstance(v, str)}
-        if not endpoint.is_sdk_default:
-            headers = _without_openai_headers(headers)
-        headers.setdefault("Authorization", f"Bearer {key}")
-        if credentials := endpoint.basic_credentials:
-            headers["Authorization"] = f"Basic {credentials}"
-        self.headers, self.key = headers, key
-        transport: Any = http._transport_for_url(sdk.base_url)
-        self._session: aiohttp.ClientSession = transport.get_client()
-        self._settings: dict[str, Any] = {
-            "timeout": aiohttp.ClientTimeout(sock_connect=min(timeout_s, _CONNECT_S)),
-            "ssl": transport.ssl_context,
-        }
-        if proxy := transport.proxy:
-            login = proxy.auth and aiohttp.BasicAuth(*proxy.auth)
-            self._settings |= {"proxy": str(proxy.url), "proxy_auth": login}
+        self._targets: dict[Codec, tuple[URL, dict[str, str]]] = {}
+        url = URL(endpoint.bare_url)
+        self._proxy = _proxy_for(url)
+        is_secure = "https" in (url.scheme, self._proxy and self._proxy.scheme)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=_authorities() if is_secure else True),
+            timeout=aiohttp.ClientTimeout(sock_connect=min(timeout_s, _CONNECT_S)),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
         _allow_many_connections()
 
     async def close(self) -> None:
         await self._session.close()
 
-    @asynccontextmanager
-    async def opening(
-        self, path: str, content: bytes, headers: Mapping[str, str]
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """POST, and give the response to read. A failure of the connection is transient."""
-        url = self._url + path + self._query
+    async def post(
+        self, codec: Codec, content: bytes, given: Mapping[str, str], stream: OpenStream | None
+    ) -> tuple[Exchange, Mapping[str, str]]:
+        """The reply with its secrets gone, and its headers. `given` are a program's own headers."""
+        if codec not in self._targets:
+            url = URL(f"{self._endpoint.bare_url}/{codec.path}{self._query}")
+            self._targets[codec] = url, self._headers_for(codec)
+        url, headers = self._targets[codec]
+        if given:
+            headers = headers | self._passed_on(given)
         try:
-            async with (
-                asyncio.timeout(self._timeout_s),
-                self._session.post(url, data=content, headers=headers, **self._settings) as reply,
-            ):
-                self._has_answered = True
-                yield reply
-            return
+            async with asyncio.timeout(self._timeout_s):
+                for _ in range(_MAX_REDIRECTS + 1):
+                    async with self._session.post(
+                        url, data=content, headers=headers, proxy=self._proxy, allow_redirects=False
+                    ) as reply:
+                        self._has_answered = True
+                        if reply.status == 407:
+                            raise self._refused_by_proxy(reply.status)
+                        if reply.status not in (301, 302, 303, 307, 308):
+                            body = await self._read(reply, codec, stream)
+                            exchange = Exchange(codec.path, reply.status, reply.content_type, body)
+                            return exchange, reply.headers
+                    url = self._redirected(url, reply)
+            raise Stopped(f"{self.address} keeps redirecting the request. Check the base URL.")
         except (aiohttp.ClientError, TimeoutError) as error:
-            kind = type(error)
-        # Raised out here, with no context, since aiohttp's error can hold the URL's secrets.
-        if issubclass(kind, aiohttp.ClientConnectorCertificateError):
+            failure = self._failure_for(error)
+        raise failure  # out here it has no context, and aiohttp's error can hold the URL's secrets
+
+    def body_of(self, exchange: Exchange, codec: Codec) -> tuple[Exchange, Any, Any]:
+        """The reply to keep, its one body whether it was streamed or not, and any error in it."""
+        if exchange.status != 200 or exchange.content_type != EVENT_STREAM:
+            body = parsed(exchange.body)
+            return exchange, body, dig(body, "error")
+        events = events_in(exchange.body)
+        body = codec.join(events)
+        if self._secrets.advice_on(encode(body), by_form=False):
+            exchange = replace(exchange, body=_redacted_across_events(exchange.body, self._secrets))
+            body = parsed(self._secrets.redact(encode(body).decode()))
+        return exchange, body, next(filter(None, map(error_in, events)), None)
+
+    async def _read(
+        self, reply: aiohttp.ClientResponse, codec: Codec, stream: OpenStream | None
+    ) -> str:
+        """A stream is passed on from its first event with data, up to the one that ends it."""
+        is_open = reply.status == 200 and reply.content_type == EVENT_STREAM
+        decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        blocks, rest, passed, size = list[str](), "", 0, 0
+        while chunk := await reply.content.readany():
+            if (size := size + len(chunk)) > _MAX_BODY_BYTES:
+                problem = f"sent a reply over the limit of {_MAX_BODY_BYTES >> 20} MiB. Cap it."
+                raise TransientFailure(problem, maybe_billed=True, max_retries=0)
+            rest += decode(chunk)
+            while stream and is_open and (end := END_OF_EVENT.search(rest)):
+                blocks.append(block := self._secrets.redact(rest[: end.end()]))
+                rest, is_open = rest[end.end() :], not codec.is_end(block)
+                # Until the program has read a part of the reply, a failure can still be retried.
+                if is_open and (passed or ("data:" in block and '"ping"' not in block)):
+                    for block in blocks[passed:]:
+                        stream.send(block)
+                    passed = len(blocks)
+        return "".join(blocks) + self._secrets.redact(rest + decode(b"", final=True))
+
+    def _headers_for(self, codec: Codec) -> dict[str, str]:
+        endpoint, bearer = self._endpoint, f"Bearer {self._key}"
+        headers = {"content-type": "application/json", "user-agent": "simledger"}
+        if endpoint.is_sdk_default:  # the SDK knows which variables name an organisation and so on
+            import openai
+
+            with openai.OpenAI(base_url=endpoint.bare_url, api_key=self._key) as sdk:
+                own = sdk.default_headers.items()
+            headers |= {name.lower(): value for name, value in own if isinstance(value, str)}
+        if codec is MESSAGES:
+            headers["anthropic-version"] = _ANTHROPIC_VERSION
+            if endpoint.key_variable != "ANTHROPIC_AUTH_TOKEN":
+                headers["x-api-key"] = self._key
+        if credentials := endpoint.basic_credentials:
+            headers["authorization"] = f"Basic {credentials}"
+        elif codec is not MESSAGES or endpoint.key_variable != "ANTHROPIC_API_KEY":
+            headers.setdefault("authorization", bearer)
+        return headers
+
+    def _passed_on(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """What a program's SDK took from OpenAI's variables is for OpenAI, and for no base URL."""
+        if self._endpoint.is_sdk_default:
+            return dict(headers)
+        custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
+        values = {line.partition(":")[2].strip() for line in custom}
+        values |= {os.environ.get(name, "") for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID")}
+        return {name: value for name, value in headers.items() if value not in values}
+
+    def _redirected(self, url: URL, reply: aiohttp.ClientResponse) -> URL:
+        target = url.join(URL(reply.headers.get("location", "")))
+        if (target.scheme, target.host, target.port) != (url.scheme, url.host, url.port):
             raise Stopped(
+                f"{self.address} redirects to {target.scheme}://{target.host_port_subcomponent}, "
+                "and a key goes only to its own server. If you trust it, make it the base URL."
+            )
+        return target
+
+    def _failure_for(self, error: Exception) -> Exception:
+        kind = type(error).__name__
+        if isinstance(error, aiohttp.ClientHttpProxyError) and error.status < 500:
+            return self._refused_by_proxy(error.status)
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return Stopped(
                 f"The certificate of {self.address} is not trusted, so nothing was sent. If your "
                 "organisation signs its own, name its authority's file in SSL_CERT_FILE."
             )
-        if issubclass(kind, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            failure = TransientFailure(
-                f"{self.address} cannot be reached ({kind.__name__}). Is the server running?"
-            )
-            if not self._has_answered:
-                failure.max_retries = _RETRIES_BEFORE_CONTACT
-            raise failure
-        problem = f"The call to {self.address} broke off ({kind.__name__})."
-        raise TransientFailure(problem, maybe_billed=True)
+        unsent = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
+        if not isinstance(error, (*unsent, aiohttp.ClientHttpProxyError)):
+            return TransientFailure(f"broke off the call ({kind}).", maybe_billed=True)
+        question = "Is the proxy running, and the server?" if self._proxy else "Is it running?"
+        retries = sys.maxsize if self._has_answered else _RETRIES_BEFORE_CONTACT
+        return TransientFailure(f"cannot be reached ({kind}). {question}", max_retries=retries)
 
-    async def post(self, path: str, content: bytes) -> tuple[int, Any, Mapping[str, str]]:
-        """The status, the body as JSON or else as text, and the headers."""
-        async with self.opening(path, content, self.headers) as reply:
-            body = b"".join([chunk async for chunk in self.chunks(reply)])
-        return reply.status, parsed(self.redacted(body)), reply.headers
-
-    async def chunks(self, reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-        size = 0
-        while chunk := await reply.content.readany():
-            if (size := size + len(chunk)) > _MAX_BODY_BYTES:
-                limit = f"{_MAX_BODY_BYTES >> 20} MiB"
-                raise Stopped(f"{self.address} sent a reply over the limit of {limit}. Cap it.")
-            yield chunk
-
-    def redacted(self, body: bytes) -> str:
-        """A server may echo the key."""
-        return self._secrets.redact(body.decode(errors="replace"))
+    def _refused_by_proxy(self, status: int) -> Stopped:
+        return Stopped(
+            f"The proxy answered {status}, so nothing reached {self.address}. Check the address "
+            "and the password in HTTPS_PROXY or HTTP_PROXY, or name the server in NO_PROXY."
+        )
 
 
-def parsed(text: str) -> Any:
-    """JSON if it is that, and else the text."""
-    with suppress(msgspec.DecodeError):
-        if text.count("[") + text.count("{") < 90:  # too few to be nested past the log's limit
-            return msgspec.json.decode(text)
+def _redacted_across_events(stream: str, secrets: Secrets) -> str:
+    """A stream in which a server echoed a key in pieces, with every piece gone."""
+    blocks = [(block, events_in(block)) for block in blocks_of(stream)]
+    holders = defaultdict[str, list[dict[str, Any]]](list)  # by the name of a field with text
+
+    def walk(value: Any) -> None:
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, dict | list):
+                walk(item)
+            elif isinstance(item, str) and isinstance(name, str):
+                holders[name].append(value)
+
+    walk([events for _, events in blocks])
+    for name, found in holders.items():
+        pieces = secrets.redact_pieces([holder[name] for holder in found])
+        for holder, piece in zip(found, pieces, strict=True):
+            holder[name] = piece
+    return "".join(
+        f"{block.partition('data:')[0]}data: {json.dumps(events[0])}\n\n" if events else block
+        for block, events in blocks
+    )
+
+
+def _proxy_for(url: URL) -> URL | None:
+    proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
+    for scheme in (each for each in (url.scheme, "all") if each in proxies):
+        with suppress(ValueError):
+            proxy = URL(given if "://" in (given := proxies[scheme]) else f"http://{given}")
+            if proxy.scheme in ("http", "https"):
+                return proxy
+        raise Stopped(
+            f"{scheme.upper()}_PROXY does not name an HTTP proxy, the only kind that simledger can "
+            f"use. Give it one like http://HOST:PORT, or name {url.host} in NO_PROXY."
+        )
+    return None
+
+
+def _authorities() -> ssl.SSLContext:
+    file, folder = (os.environ.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+    if not file and not folder:
+        import truststore
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        return plain(json.loads(text, parse_constant=str))  # takes lone surrogates and -Infinity
-    except (ValueError, RecursionError):
-        return text
-
-
-def _without_openai_headers(headers: dict[str, str]) -> dict[str, str]:
-    """The SDK reads these from the environment. They are meant for OpenAI, not any server."""
-    custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
-    names = {line.partition(":")[0].strip().lower() for line in custom if ":" in line}
-    names |= {"openai-organization", "openai-project", "authorization"}
-    return {name: value for name, value in headers.items() if name.lower() not in names}
+        return ssl.create_default_context(cafile=file, capath=folder)
+    except OSError as error:
+        raise Stopped(
+            f"SSL_CERT_FILE names {file}, which cannot be used: {error.strerror}. Fix or unset it."
+        ) from None
 
 
 def _allow_many_connections() -> None:
@@ -137,6 +250,5 @@ def _allow_many_connections() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < 8192:
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard)
-            )
+            limit = min(hard, 8192) if hard > 0 else 8192
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from msgspec.structs import asdict
 from pydantic import Field, ValidationInfo, model_validator
 
-from simledger import InputFile, Stream
+from simledger import InputFile, Stream, option
 from simledger.scenarios.economy.domain import Domain
 from simledger.scenarios.economy.domains import DOMAINS
 from simledger.scenarios.economy.events import Terms
@@ -105,7 +105,10 @@ class Settings(TermSettings, TaskSettings):
                 "so leave out episodes, single_agent and test_tasks"
             )
         if self.test_tasks and not self.tasks:
-            raise ValueError("test_tasks needs training tasks too. Give them with --set tasks=PATH")
+            raise ValueError(
+                "test_tasks needs training tasks too. Give them with "
+                + option("config", key="tasks", blank="PATH")
+            )
         if not domain.holds_out and (self.test_tasks or self.question is not None):
             raise ValueError(
                 f"{domain.name} improves on `tasks`, and takes no test_tasks or question"
@@ -113,7 +116,10 @@ class Settings(TermSettings, TaskSettings):
         if self.question is None:
             return
         if not self.population:
-            raise ValueError("A question needs a team to ask. Give it with --set population=PATH")
+            raise ValueError(
+                "A question needs a team to ask. Give it with "
+                + option("config", key="population", blank="PATH")
+            )
         if self.tasks or not self.question.strip():
             raise ValueError("Give either `tasks` or a `question` that is not blank")
 
@@ -135,7 +141,10 @@ class Config(Settings):
 
     def _check_mode(self, domain: Domain) -> None:
         if self.broadcasts and self.domain != "cloudcast":
-            raise ValueError("Prices and broadcasts are CloudCast's. Add --set domain=cloudcast")
+            raise ValueError(
+                "Prices and broadcasts are CloudCast's. Add "
+                + option("config", "cloudcast", key="domain")
+            )
         super()._check_mode(domain)
 
     @model_validator(mode="before")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from simledger import Run, Stream
+from simledger import Run, Stream, option
 from simledger.scenarios.economy.episode import Episode
 from simledger.scenarios.economy.state import Agent
 from simledger.tasks import (
@@ -83,7 +83,10 @@ class Domain:
 
     def generate(self, stream: Stream) -> list[Task]:
         """The tasks to use when no file is given."""
-        raise ValueError(f"{self.name} has no tasks of its own. Give some with --set tasks=PATH")
+        raise ValueError(
+            f"{self.name} has no tasks of its own. Give some with "
+            + option("config", key="tasks", blank="PATH")
+        )
 
     def episodes(self, training_tasks: int) -> int:
         """The number of training episodes when `episodes` is not set."""

@@ -15,6 +15,7 @@ from simledger import (
     Run,
     Trust,
     UnusableReply,
+    option,
 )
 from simledger.scenarios.common import Messages
 from simledger.scenarios.latent import prompts
@@ -157,10 +158,12 @@ async def _ask_advisers(
 def _rejection_error(adviser: str, unusable: UnusableReply, config: Config) -> BadInput:
     said = f"The {adviser} adviser's model rejected its first request: {unusable.text}\n"
     if config.map_view == "text":
-        return BadInput(f"{said}Choose another model with --model, or a smaller `map`.")
+        return BadInput(
+            f"{said}Choose another model with " + option("model") + ", or a smaller `map`."
+        )
     return BadInput(
         f"{said}That request shows the map as an image. If the model takes no images, "
-        "run again with --set map_view=text."
+        "run again with " + option("config", "text", key="map_view") + "."
     )
 
 

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -300,3 +302,44 @@ def test_another_thread_may_take_over_a_threads_requests(
     record_and_run_again(how, [*command, "ada"], [*command, "bo"], counting, calls=3)
     assert printed()[-1] == ("r1 mine r3" if how == "fork" else "r1 r2 r3")
     assert prompts_of(counting.requests) == ["a", "b", "c"]
+
+
+def test_a_reply_waits_for_a_sleeping_threads_request_as_it_did_when_recorded(
+    program, serve, printed, monkeypatch
+):
+    """No timer lets it go early, and the sleep does not count as time spent idle."""
+    command = program("""
+        import threading, time
+        board = []
+        def reader():
+            time.sleep(1.5)
+            print(ask(f"The board has {board}"))
+        (thread := threading.Thread(target=reader)).start()
+        board.append(ask("slow"))
+        thread.join()
+    """)
+    has_read = threading.Event()
+
+    def answer(request):
+        if request["messages"][0]["content"] == "slow":
+            return str(has_read.wait(20))
+        has_read.set()
+        time.sleep(0.2)  # so that the slow reply comes first
+        return "read"
+
+    run = simledger.exec(command, base_url=serve(answer).url)
+    monkeypatch.setattr(session, "MAX_HOLD_S", 1)
+    simledger.replay(run, command=command)
+    assert printed() == ["read"] * 2
+
+
+def test_a_program_resumes_from_its_log_cut_at_any_line(chain, counting, printed):
+    with pytest.raises(Stopped):
+        simledger.exec(chain, base_url=counting.url, name="whole", max_calls=3)
+    lines = Path("runs/whole/events.jsonl").read_bytes().splitlines(keepends=True)
+    for length in range(1, len(lines) + 1):
+        folder = Path(shutil.copytree("runs/whole", f"runs/cut-{length}"))
+        (folder / "events.jsonl").write_bytes(b"".join(lines[:length]))
+        printed()
+        simledger.resume(folder.name, command=chain, base_url=counting.url, max_calls=4)
+        assert printed() == ["r1", "r2", "r3", f"r{3 + length}"]

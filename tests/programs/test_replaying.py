@@ -56,7 +56,7 @@ def test_an_output_is_compared(program, counting, capfd):
     with pytest.raises(Diverged, match=r"out\.txt"):
         simledger.replay(run, command=changed, output="out.txt")
     simledger.replay(run, command=changed)
-    assert "--output out.txt" in capfd.readouterr().err  # as it was not compared
+    assert 'output="out.txt"' in capfd.readouterr().err  # as it was not compared
     with pytest.raises(Diverged, match=r"did not write out\.txt"):
         simledger.replay(run, command=program("ask('a')"), output="out.txt")
 

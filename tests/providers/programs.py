@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from raw_logs import of_type
 
 from simledger import UnusableReply, scenario
-from simledger.engine.gateway.providers import PROVIDERS
+from simledger.engine.providers import PROVIDERS
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 

@@ -32,7 +32,7 @@ class Service:
         self.caps_obeyed = []
 
     def __call__(self, request):
-        if self.variable and request.headers["authorization"] != f"Bearer {self.key}":
+        if self.variable and request.headers.get("authorization") != f"Bearer {self.key}":
             return self.bad_key
         if request["model"] != self.model:
             return self.no_model
@@ -118,7 +118,7 @@ class OpenAI(Service):
         body["usage"]["completion_tokens_details"] = {"reasoning_tokens": 64}
 
 
-class Anthropic(Service):
+class AnthropicChat(Service):
     """Its page on the OpenAI SDK: response_format and seed are ignored, and thinking is hidden."""
 
     name, address, variable = "anthropic", "https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"
@@ -367,4 +367,4 @@ class Ollama(Service):
         body["system_fingerprint"] = "fp_ollama"
 
 
-SERVICES = [OpenAI, Anthropic, Google, DeepSeek, OpenRouter, Groq, Mistral, Together, Ollama]
+SERVICES = [OpenAI, AnthropicChat, Google, DeepSeek, OpenRouter, Groq, Mistral, Together, Ollama]

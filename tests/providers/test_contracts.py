@@ -1,11 +1,11 @@
-"""The same checks against a mock of each provider that is known by name."""
+"""The same checks against a mock of the chat API of each provider that is known by name."""
 
 import pytest
 from providers.programs import Number, adding, asking, calls_in, elsewhere  # noqa: F401
 from providers.services import SERVICES, DeepSeek, Groq, Mistral
 
 import simledger
-from simledger.engine.gateway.providers import PROVIDERS
+from simledger.engine.providers import PROVIDERS
 
 ADDRESSES = {name: provider.url for name, provider in PROVIDERS.items()}
 FAILURES = [(kind, prompt) for kind in SERVICES for prompt in kind.failures]
@@ -20,8 +20,8 @@ def start(serve, monkeypatch):
             monkeypatch.setenv(kind.variable, kind().key)
 
     def start(kind):
-        server = serve(kind())
-        monkeypatch.setitem(PROVIDERS, kind.name, PROVIDERS[kind.name]._replace(url=server.url))
+        server, provider = serve(kind()), PROVIDERS[kind.name]
+        monkeypatch.setitem(PROVIDERS, kind.name, provider._replace(url=server.url, api="chat"))
         return server, f"{kind.name}:{kind.model}"
 
     return start

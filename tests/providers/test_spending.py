@@ -40,9 +40,9 @@ def calling(arguments):
     return lambda usage: completion(None, "tool_calls", usage, tool_calls=[call])
 
 
-@pytest.mark.parametrize(("budget", "is_cut"), [(50, False), (3, True)])
+@pytest.mark.parametrize(("budget", "is_cut"), [(50, False), (1.3, True)])
 def test_long_thoughts_are_the_same_under_a_budget(serve, budget, is_cut):
-    program, server = asking(*numbered(20)), serve(Thinker())
+    program, server = asking(*numbered(10)), serve(Thinker())
     run = record(server, program, budget=budget, concurrency=100)  # a small share for each
     assert run.head == record(serve(Thinker()), program).head
     assert run.cost == pytest.approx(sum(server.answer.bills))
@@ -89,12 +89,11 @@ def test_a_small_context_gives_the_same_log_under_a_budget(serve):
         return completion("Half a", "length") if number_in(request) == 3 else "yes"
 
     program, server = asking(*numbered(5)), serve(vllm)
-    run = record(server, program, budget=50)
+    run = record(server, program, budget=1)
     assert run.results["result"] == ["yes", "yes", "rejected", "truncated", "yes"]
     assert run.head == record(server, program).head
 
 
-@pytest.mark.xfail(strict=True, reason="the budget's cap replaces a server's smaller default cap")
 def test_a_reply_that_the_servers_default_cap_cuts_is_cut_under_a_budget_too(serve):
     thinker = Thinker()
     server = serve(lambda request: thinker({"max_tokens": 4096} | request))
@@ -121,13 +120,12 @@ def test_a_cap_of_the_scenarios_own_that_is_too_large_is_not_lifted(serve):
 def test_a_server_that_refuses_our_cap_without_saying_why_is_asked_without_it(serve):
     refusal = error(400, "Invalid request")
     server = serve(lambda request: refusal if request.get("max_tokens", 0) > 8192 else "yes")
-    run = record(server, asking("Hello."), budget=50)
-    assert run.sql("SELECT reply, adaptations FROM calls") == [
-        {"reply": "yes", "adaptations": ["no budget cap"]}
-    ]
+    run = record(server, asking("Hello."), budget=1)
+    assert run.sql("SELECT reply, adaptations FROM calls") == [{"reply": "yes", "adaptations": []}]
+    assert ["max_tokens" in request for request in server.requests] == [True, False]
     server.answer = lambda request: refusal
     with pytest.raises(simledger.Stopped, match="Invalid request"):
-        record(server, asking("Hello."), budget=50)
+        record(server, asking("Hello."), budget=1)
 
 
 def billing(usage, **fields):

@@ -9,20 +9,16 @@ import pytest
 
 from simledger import BadInput, Stopped, sweep, verify_study
 
-dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 
 
 @pytest.fixture
-def cluster(tmp_path_factory, monkeypatch):
+def cluster(tmp_path_factory):
     """Gives the scheduler's address, and its workers by the key that each has."""
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-    # Dask's profiler can deadlock Python 3.11 when a thread starts (CPython's gh-106883).
-    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "False")
-    with (
-        dask.config.set({"distributed.worker.profile.enabled": False}),
-        distributed.LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **local) as up,
-    ):
+    with distributed.LocalCluster(
+        n_workers=0, scheduler_kwargs={"dashboard": False}, **local
+    ) as up:
         command = [sys.executable, "-m", "dask", "worker", up.scheduler_address, "--no-nanny"]
         command += ["--nthreads", "1", "--host", "127.0.0.1", "--no-dashboard"]
         command += ["--dashboard-address", "127.0.0.1:0", "--local-directory", "."]
@@ -50,22 +46,23 @@ def test_a_cluster_makes_the_same_logs_though_a_worker_is_killed(cluster, study_
     address, workers = cluster
 
     def answer(request):
-        if keys_seen_by(server).count("first-worker") >= 6:  # halfway through a cell
+        if keys_seen_by(server).count("first-worker") >= 7:  # its cell has had two replies
             workers["first-worker"].kill()
         return str(request["seed"] % 10)
 
     server = serve(answer)
     Path("words.txt").write_text("only the caller has this file")
     study_file('model = "m"\n[set]\ncalls = 4\ntext = "words.txt"', seeds='"1-8"')
-    options = {"cluster": address, "base_url": server.url, "api_key_env": "KEY", "concurrency": 2}
+    options = {"cluster": address, "base_url": server.url, "api_key_env": "KEY", "concurrency": 1}
 
-    with pytest.raises(Stopped, match="what lost workers may have spent"):
+    with pytest.raises(Stopped, match="max_calls"):
         sweep("s.toml", max_calls=30, retries=0, **options)
     assert workers["first-worker"].wait() == -9
     assert len(server.requests) <= 30
 
     study = sweep("s.toml", max_calls=100, **options)
-    assert 32 < len(server.requests) <= 32 + 4, "only the lost cell's calls are asked again"
+    assert len(server.requests) == 32 + 1, "only the call in flight is asked again"
+    assert sum(len(study.run(cell.run).receipts()) for cell in study.cells) == 32
     assert set(keys_seen_by(server)) == {"first-worker", "second-worker"}
     design = toy(seeds="1-8", model="m", set={"calls": 4, "text": "words.txt"})
     here = sweep(design, base_url=server.url, store="here", workers=1)
@@ -89,3 +86,22 @@ def test_an_object_cannot_go_to_a_cluster(toy):
     with pytest.raises(BadInput, match="cannot be sent to a cluster"):
         sweep(toy(), cluster=object())
     assert not Path("runs").exists()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="only Python 3.11 has that deadlock")
+def test_no_garbage_is_collected_while_a_workers_stacks_are_sampled(cluster, study_file):
+    def may_collect_in_a_sample():
+        import gc
+
+        seen = []
+        sys.addaudithook(
+            lambda event, _: event == "sys._current_frames" and seen.append(gc.isenabled())
+        )
+        sys._current_frames()
+        return all(seen)
+
+    study_file(seeds='"1-8"')
+    with distributed.Client(cluster[0], set_as_default=False) as client:
+        assert all(client.run(may_collect_in_a_sample).values())
+        sweep("s.toml", cluster=cluster[0])
+        assert not all(client.run(may_collect_in_a_sample).values())

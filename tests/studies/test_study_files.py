@@ -6,7 +6,7 @@ import pytest
 
 import simledger
 from simledger import estimate, sweep
-from simledger.engine.gateway.options import Options
+from simledger.engine.options import Options
 from simledger.studies.planning import plan_study
 from simledger.studies.spec import shipped
 

@@ -13,7 +13,8 @@ from hypothesis import given, strategies
 
 import simledger
 from simledger import load_study, sweep
-from simledger.studies.statistics import holm, sign_flip_p
+from simledger.engine.statistics import holm
+from simledger.studies.statistics import sign_flip_p
 
 PAPER = {
     "source": "A Paper",

@@ -133,7 +133,7 @@ def test_an_effect_on_labels_waits_for_them_and_is_called_model_labelled():
     asked = {"samples": 6, "measure": "n=SELECT count(*) FROM labels"}
     waiting = simledger.what_if(run, first(run, DecisionMade), **asked)
     assert waiting.effects["n"].difference is None
-    assert "simledger label" in waiting.note
+    assert "simledger.label" in waiting.note
     simledger.label(waiting.study, **asking)
     result = simledger.what_if(run, first(run, DecisionMade), **asked)
     assert result.effects["n"].difference == 0

@@ -150,7 +150,7 @@ def test_the_whole_file_says_how_choices_are_numbered():
 
 def test_an_unknown_column_is_shown_or_left_out_only_when_asked():
     text = "question,hint,solution,answer\nA?,think,secret,1\n"
-    with pytest.raises(ValueError, match=r"context_columns=hint,.* --set ignore_columns=hint"):
+    with pytest.raises(ValueError, match=r'"context_columns": \["hint"\].*"ignore_columns"'):
         read(text)
     assert read(text, context_columns="hint") == [("hint: think\n\nA?", "1")]
     assert read(text, ignore_columns="hint") == read(text, ignore_columns="*") == [("A?", "1")]
@@ -179,8 +179,8 @@ def test_a_worked_solution_s_reference_is_its_result():
     ("content", "words"),
     [
         ("question,result\nA?,1\n", "row 1: there is no answer column among 'question', 'result'"),
-        ("x,y\nA?,1\n", "--set question_column=NAME"),
-        ("2+2?,4\nFirst letter?,A\n", "no header row, add --set column_names=question,answer"),
+        ("x,y\nA?,1\n", '{"question_column": NAME}'),
+        ("2+2?,4\nFirst letter?,A\n", 'add config={"column_names": ["question", "answer"]}'),
         ("question,label,output\n2+2?,easy,4\n", "could be in 'label' or 'output'"),
         ("question,answer,\nGrams in a kilo?,1,000\n", "cell 3, '000', has no heading"),
         ("question,answer\nA?,1\n\nB?, \n", "row 4: the answer is empty"),
@@ -190,13 +190,13 @@ def test_a_worked_solution_s_reference_is_its_result():
         ("question,answer,Answer\nA?,1,2\n", "two columns are headed"),
         ("question;answer\nA?;1.200\n", "row 2: the answer '1.200' can be read in two ways"),
         ("question;answer\nA?;1,200\n", "row 2: the answer '1,200' can be read in two ways"),
-        ("question,answer\nWhy?," + "it is so " * 6, "--set scorer=judge"),
+        ("question,answer\nWhy?," + "it is so " * 6, '{"scorer": "judge"}'),
         ("question,answer\nA?,#DIV/0!\n", "row 2: the answer is the error #DIV/0!"),
         ("question,answer,split\nA?,1,later\n", "Write train or test"),
         ("question,A,B,C\nWhich?,x,y,z\n", "no answer column beside the choices"),
-        ("question,choices,answer\nA?,['4' '6' '7'],B\n", "--set context_columns=choices"),
+        ("question,choices,answer\nA?,['4' '6' '7'],B\n", '{"context_columns": ["choices"]}'),
         ("question,A,B,answer\nWhich?,x,y,C\n", "row 2: the answer 'C' names none of the choices"),
-        ({"question": "A?", "choices": [4, 6, 7], "answer": 2}, "--set choice_answers=from_0"),
+        ({"question": "A?", "choices": [4, 6, 7], "answer": 2}, '{"choice_answers": "from_0"}'),
         ({"prefix": "Sort:", "examples": [{"input": "b a", "target": "a b"}]}, "see prefix"),
         ('{"question": "A?", "answer": 1}\n{"question": "B?"}', "line 2: there is no answer"),
         ('{"question": "A?", "answer": 1}\n{"question": ', "line 2 is not JSON"),

@@ -54,7 +54,7 @@ def test_a_port_in_use_is_named(cli):
 )
 def test_only_its_own_pages_may_ask(site, monkeypatch, headers, status):
     asked = []
-    monkeypatch.setattr(console, "ask", lambda *given: asked.append(given) or console.Answer())
+    monkeypatch.setattr(console, "ask", lambda *given: asked.append(given) or console.QueryAnswer())
     response = site.get("/sql?q=SELECT 1", headers=headers)
     assert (response.status_code, len(asked)) == (status, status == 200)
     assert "default-src 'none'" in response.headers["content-security-policy"]

@@ -27,6 +27,7 @@ from urllib.parse import quote
 _NAME_VARIABLE = "SIMLEDGER_TASK"
 _CALLERS = 3  # functions on the stack that tell one place of drawing from another
 _HEAD_START_CPU_S, _BUSY_HEAD_START_CPU_S, _HEAD_START_S = 0.05, 0.002, 1.0
+_SHORT_SLEEP_S, _ENDLESS_SLEEP_S = 0.5, 3000
 _MAX_THREADS = 128
 _WORD = re.compile(r"[A-Za-z_][A-Za-z_ ]{0,39}")  # unlike an id, a path or a time
 
@@ -38,7 +39,7 @@ def _load(name: str, path: str) -> ModuleType:
     return module
 
 
-class Task:
+class NamedTask:
     def __init__(self, name: str, seed: Callable[[], int]) -> None:
         self.name, self._find_seed = name, seed
         self._seed: int | None = None
@@ -52,13 +53,13 @@ class Task:
                 self._seed = self._find_seed()
             return self._seed
 
-    def child(self, *work: Any) -> Task:
+    def child(self, *work: Any) -> NamedTask:
         """Children are numbered by what they run, so a library's tasks cannot rename the user's."""
         kind = "/".join(_words(work, 0))
         self._children[kind] += 1
         place = f"{kind}/{self._children[kind]}"
         name = f"{_random.derive_seed(0, f'{self.name}/{place}') % 2**40:010x}"
-        return Task(name, lambda: _random.derive_seed(self.seed(), place))
+        return NamedTask(name, lambda: _random.derive_seed(self.seed(), place))
 
     def enter(self) -> None:
         _task.set(self)
@@ -76,8 +77,8 @@ class Task:
         return _task_elsewhere, (self.name, self.seed())
 
 
-def _task_elsewhere(name: str, seed: int) -> Task:
-    return Task(name, lambda: seed)
+def _task_elsewhere(name: str, seed: int) -> NamedTask:
+    return NamedTask(name, lambda: seed)
 
 
 def _words(value: Any, depth: int) -> Iterator[str]:
@@ -93,7 +94,7 @@ def _words(value: Any, depth: int) -> Iterator[str]:
         yield str(getattr(value, "__qualname__", type(value).__name__))
 
 
-def current() -> Task:
+def current() -> NamedTask:
     return _task.get(_process)
 
 
@@ -101,14 +102,42 @@ def headers() -> dict[str, str]:
     return {"x-simledger-task": current().name, "x-simledger-actor": quote(actor.get() or "")}
 
 
+def _post(path: str, task: str, body: str = "") -> bytes:
+    request = f"POST /simledger/{path} HTTP/1.0\r\nx-api-key: {_TOKEN}\r\nx-simledger-task: {task}"
+    with socket.create_connection(("127.0.0.1", _PORT)) as connection:
+        connection.sendall(f"{request}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        return connection.makefile("rb").read().rpartition(b"\n")[2]
+
+
 def _seed_of_process(name: str) -> int:
     """A shell can start many interpreters under one name, so the endpoint numbers them."""
-    request = f"POST /simledger/process HTTP/1.0\r\nx-api-key: {os.environ['SIMLEDGER_TOKEN']}\r\n"
-    with socket.create_connection(("127.0.0.1", _PORT)) as connection:
-        connection.sendall(f"{request}x-simledger-task: {name}\r\n\r\n".encode())
-        number = connection.makefile("rb").read().rpartition(b"\n")[2]
-    seed: int = _random.derive_seed(_SEED, f"{name}/{int(number)}")
+    seed: int = _random.derive_seed(_SEED, f"{name}/{int(_post('process', name))}")
     return seed
+
+
+class ReportedSleep:
+    """A sleeping task looks like a blocked one, so a replay is told how long to wait for it.
+
+    This is no function, so that it stays unbound as a class's attribute, as `time.sleep` does.
+    """
+
+    def __init__(self, sleep: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, sleep)
+        self._sleep = sleep
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        seconds = arguments[0] if arguments else keywords.get("delay")
+        is_long = isinstance(seconds, (int, float)) and _SHORT_SLEEP_S < seconds < _ENDLESS_SLEEP_S
+        if is_long and not threading.current_thread().daemon:  # a daemon may poll for ever
+            _post("sleep", current().name, str(seconds))
+        return self._sleep(*arguments, **keywords)
+
+    def __reduce__(self) -> str:
+        return "sleep"
+
+
+def _report_sleep(module: Any) -> None:
+    module.sleep = ReportedSleep(module.sleep)
 
 
 def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -337,11 +366,12 @@ if __name__ == "sitecustomize" and "SIMLEDGER_PORT" in os.environ:
     _run_the_users_own()
 elif __name__ == "_simledger_hook":
     _PORT, _SEED = int(os.environ["SIMLEDGER_PORT"]), int(os.environ["SIMLEDGER_SEED"])
+    _TOKEN = os.environ["SIMLEDGER_TOKEN"]
     _random: Any = _load("_simledger_random", os.environ["SIMLEDGER_RANDOM_FILE"])
-    _task: contextvars.ContextVar[Task] = contextvars.ContextVar("task")
+    _task: contextvars.ContextVar[NamedTask] = contextvars.ContextVar("task")
     _forking, _seeding = threading.local(), threading.RLock()
     _name = os.environ[_NAME_VARIABLE]
-    _process: Task = Task(_name, lambda: _seed_of_process(_name))
+    _process: NamedTask = NamedTask(_name, lambda: _seed_of_process(_name))
     _process.enter()
     _random.wrap()
     _count_draws_by_caller()
@@ -359,3 +389,6 @@ elif __name__ == "_simledger_hook":
     _random.when_imported("http.client", _label_http_client)
     _random.when_imported("aiohttp.client", _label_aiohttp)
     _random.when_imported("numpy.random", _seed_numpy)
+    if "SIMLEDGER_REPORTS_SLEEP" in os.environ:
+        _report_sleep(time)
+        _random.when_imported("asyncio", _report_sleep)

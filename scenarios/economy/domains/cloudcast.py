@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from simledger import Event, Projection, Record, Recording, Result, Run, Stream, on
+from simledger import Event, Projection, Record, Recording, Result, Run, Stream, on, option
 from simledger.scenarios.economy.domain import Action, Domain, Role
 from simledger.scenarios.economy.domains import network
 from simledger.scenarios.economy.domains.sandbox import VERSION, Outcome, run_program
@@ -160,14 +160,18 @@ class CloudCast(Domain):
         if not files:
             raise ValueError(
                 "these prices come with no broadcasts. Give a folder that has cost.csv and "
-                """configs/*.json, or add --set broadcasts='["a.json", "b.json"]'"""
+                "configs/*.json, or add "
+                + option("config", '["a.json", "b.json"]', key="broadcasts")
             )
         broadcasts = [network.read_broadcast(f.text, n, prices) for n, f in enumerate(files, 1)]
         return [_task(prices, broadcasts)]
 
     def generate(self, stream: Stream) -> list[Task]:
         if getattr(self.settings, "broadcasts", ()):
-            raise ValueError("broadcasts need their prices. Give those with --set tasks=PATH")
+            raise ValueError(
+                "broadcasts need their prices. Give those with "
+                + option("config", key="tasks", blank="PATH")
+            )
         return [_task(*network.generate(stream))]
 
     def episodes(self, training_tasks: int) -> int:

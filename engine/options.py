@@ -8,8 +8,8 @@ from typing import Literal, Self
 
 import msgspec
 
-from simledger.engine.gateway.models import MAX_CONCURRENCY, Model
-from simledger.events.errors import BadInput
+from simledger.engine.models import MAX_CONCURRENCY, Model
+from simledger.events.errors import BadInput, option
 
 
 @dataclass
@@ -34,14 +34,6 @@ class Meter:
         self.unpriced += usd is None
 
 
-def dollars(usd: float | None) -> str:
-    if usd is None:
-        return "unpriced"
-    return (
-        f"${usd:.2f}" if usd == 0 or usd >= 1 else f"${usd:.4f}" if usd >= 1e-3 else f"${usd:.6f}"
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keywords of every function that may ask a model."""
@@ -57,6 +49,8 @@ class Options:
     timeout_s: float = 600.0
     retries: int = 10
     allow_unusable: bool = False
+    allow_fake_keys: bool = False  # text in the form of a key may be logged and sent
+    buy_again: bool = False  # an unchanged fork may pay though it can reuse nothing
     reject: Sequence[str] = ()  # calls whose unrecognised failure is to be logged as `rejected`
     effects: Literal["rerun", "keep"] | None = None  # for effects that do not say
     progress: Callable[[Meter], None] | None = None
@@ -64,7 +58,8 @@ class Options:
     def __post_init__(self) -> None:
         if not 1 <= self.concurrency <= MAX_CONCURRENCY:
             raise BadInput(f"concurrency is {self.concurrency}. Give 1 to {MAX_CONCURRENCY}.")
-        amounts = {"max-calls": self.max_calls, "budget": self.budget, "retries": self.retries}
+        amounts = {"The limit on calls": self.max_calls, "The budget": self.budget}
+        amounts |= {"The number of retries": self.retries}
         for model, (usd_in, usd_out) in self.prices.items():
             amounts |= {f"The input price of {model}": usd_in}
             amounts |= {f"The output price of {model}": usd_out}
@@ -74,7 +69,7 @@ class Options:
         if not self.timeout_s > 0:
             raise BadInput(f"timeout is {self.timeout_s}. Give a number of seconds above 0.")
         if self.effects not in (None, "rerun", "keep"):
-            raise BadInput(f"--effects takes rerun or keep, not {self.effects!r}.")
+            raise BadInput(option("effects") + f" takes rerun or keep, not {self.effects!r}.")
         if isinstance(self.reject, str):
             object.__setattr__(self, "reject", [self.reject])
 
@@ -89,7 +84,9 @@ class SavedOptions(msgspec.Struct, frozen=True, kw_only=True):
     budget: float | None = None
     prices: dict[str, tuple[float, float]] = {}
     allow_unusable: bool = False
-    endpoint: str | None = None  # of --base-url, or OpenAI's
+    allow_fake_keys: bool = False
+    apis: dict[str, str] = {}  # by name, of the models that chose one
+    endpoint: str | None = None  # the base URL, or OpenAI's
     endpoints: dict[str, str] = {}  # by role, of the models that bring their own
 
     def fill(self, options: Options) -> Options:
@@ -100,6 +97,7 @@ class SavedOptions(msgspec.Struct, frozen=True, kw_only=True):
             budget=self.budget if options.budget is None else options.budget,
             prices={**self.prices, **options.prices},
             allow_unusable=self.allow_unusable or options.allow_unusable,
+            allow_fake_keys=self.allow_fake_keys or options.allow_fake_keys,
         )
 
     def keeping(self, options: Options) -> Self:
@@ -109,4 +107,5 @@ class SavedOptions(msgspec.Struct, frozen=True, kw_only=True):
             budget=options.budget,
             prices=dict(options.prices),
             allow_unusable=options.allow_unusable,
+            allow_fake_keys=options.allow_fake_keys,
         )

@@ -5,14 +5,15 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import copy
 from difflib import get_close_matches
+from functools import cached_property
 from inspect import iscoroutinefunction, signature
 from pathlib import Path
 from typing import Any
 
 from simledger.engine.config import read_toml
-from simledger.engine.gateway.embedders import LOCAL_EMBEDDERS
-from simledger.engine.gateway.providers import PROVIDERS
-from simledger.engine.gateway.requests import (
+from simledger.engine.embedders import LOCAL_EMBEDDERS
+from simledger.engine.providers import PROVIDERS
+from simledger.engine.requests import (
     DEFAULT_ROLE,
     EMBEDDER,
     Request,
@@ -26,6 +27,7 @@ from simledger.events.errors import BadInput, unknown
 RULES = "rules"
 FUNCTION = "function"  # the provider of a function that is journalled like a server
 AS_ASKED = "(as asked)"  # a recorded program names the model in each request
+APIS = ("chat", "responses", "messages")
 SUGGESTED_MODEL = "gpt-6-luna"
 MAX_CONCURRENCY = 1000  # the size of the openai SDK's connection pool
 _UNNAMED = "function:"  # begins the logged name of a function that the user did not name
@@ -38,7 +40,7 @@ class Model:
 
     The first argument is its name or a function. A function also needs `name=`, which vouches
     that replies recorded under that name may be reused. `price` is in dollars for a million
-    tokens, in and out.
+    tokens, in and out. `api` is chat, responses or messages, if not the provider's usual one.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Model:
         *,
         name: str | None = None,
         provider: str | None = None,
+        api: str | None = None,
         base_url: str | None = None,
         api_key_env: str | None = None,
         params: Mapping[str, Any] | None = None,
@@ -67,7 +70,9 @@ class Model:
             provider = prefix.lower()
         elif provider not in (None, *PROVIDERS):
             raise unknown("provider", str(provider), PROVIDERS)
-        self.name, self.provider = name, provider
+        if api not in (None, *APIS):
+            raise unknown("API", str(api), APIS)
+        self.name, self.provider, self.api = name, provider, api
         self.base_url, self.api_key_env = base_url, api_key_env
         self.concurrency, self.requests_per_minute = concurrency, requests_per_minute
         try:
@@ -119,13 +124,13 @@ class Model:
         """Two models with the same provider, name and params are the same model."""
         return self.provider, self.name, encode_sorted(self.params)
 
-    @property
+    @cached_property
     def served_name(self) -> str:
         """The name without its provider's prefix, as the server and the price table know it."""
         prefix, colon, rest = self.name.partition(":")
         return rest if colon and prefix.lower() == self.provider else self.name
 
-    @property
+    @cached_property
     def is_inline(self) -> bool:
         """Whether it is called in this process at its turn, with no journal and no price."""
         is_local = self.name == RULES or self.name in LOCAL_EMBEDDERS or self.is_plain_function
@@ -135,7 +140,7 @@ class Model:
     def is_served(self) -> bool:
         return not self.is_inline and self.provider != FUNCTION
 
-    @property
+    @cached_property
     def is_plain_function(self) -> bool:
         """Its code may have changed under the same name, so its replies are never reused."""
         return self.name.startswith(_UNNAMED)
@@ -192,7 +197,7 @@ def resolve(given: GivenModel | Embedder, catalog: Catalog, base_url: str | None
 
 
 def read_catalog(models: str | os.PathLike[str] | Catalog | None) -> Catalog:
-    """The entries of a models file, by the names that `--model` may use."""
+    """The entries of a models file, by the names that may stand for them."""
     if models is None or isinstance(models, Mapping):
         return {alias: resolve(model, {}, None) for alias, model in (models or {}).items()}
     catalog = {}

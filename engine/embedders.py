@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from simledger.events.errors import BadInput, Stopped
+from simledger.events.errors import BadInput, Stopped, option
 from simledger.projections import portable
 
 LEXICAL = "lexical"
@@ -46,7 +46,9 @@ def check_minilm() -> None:
     if find_spec("onnxruntime") is None:
         raise BadInput(
             f"{MINILM} needs onnxruntime, which is not installed for this Python. "
-            "Install it, use Python 3.11 to 3.13, or name another embedder with --embedder."
+            "Install it, use Python 3.11 to 3.13, or name another embedder with "
+            + option("embedder")
+            + "."
         )
 
 
@@ -65,7 +67,9 @@ def _load_minilm() -> tuple[Any, Any]:
     except Exception as error:
         raise Stopped(
             f"{_MINILM_REPOSITORY} (90 MB) could not be fetched from Hugging Face "
-            f"({type(error).__name__}). Check the network, or start anew with --embedder lexical."
+            f"({type(error).__name__}). Check the network, or start anew with "
+            + option("embedder", LEXICAL)
+            + "."
         ) from None
     settings = json.loads(Path(vocabulary).read_bytes())  # it pads and cuts every text to 128
     settings["truncation"]["max_length"], settings["padding"] = _MINILM_MAX_TOKENS, None

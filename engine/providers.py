@@ -7,23 +7,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from simledger.engine.gateway.keys import Secrets
-from simledger.events.errors import BadInput
+from simledger.engine.keys import Secrets
+from simledger.events.errors import BadInput, option
 
 
 class Provider(NamedTuple):
-    """`adaptations` are what its docs say that it needs, so no request is spent to learn them."""
+    """`adaptations` are what its docs say that its chat API needs, so none is learnt by asking."""
 
     url: str
     key_variables: tuple[str, ...]
     adaptations: tuple[str, ...] = ()
+    api: str = "chat"
 
 
 PROVIDERS = {
     "openai": Provider("https://api.openai.com/v1", ("OPENAI_API_KEY",), ("no max_tokens",)),
-    # It ignores response_format, so the schema must be in the prompt.
     "anthropic": Provider(
-        "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",), ("no json_schema", "no json_object")
+        "https://api.anthropic.com/v1",
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        ("no json_schema", "no json_object"),  # it ignores response_format
+        "messages",
     ),
     "google": Provider(
         "https://generativelanguage.googleapis.com/v1beta/openai",
@@ -50,6 +53,14 @@ PROVIDERS = {
     "ollama": Provider("http://localhost:11434/v1", (), ("no max_completion_tokens",)),
 }
 
+# What the SDKs, LangChain and LiteLLM read an address from, and what they add to each. None is for
+# a model that names no provider.
+URL_VARIABLES = {
+    None: {"OPENAI_BASE_URL": "", "OPENAI_API_BASE": ""},
+    "anthropic": dict.fromkeys(
+        ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"), "/v1"
+    ),
+}
 _HARMLESS_QUERIES = ("api-version",)
 _KEY_IN_PATH = re.compile(r"(?<=/)(?:sk-[\w-]{8,}|(?=[\w-]*\d)[\w-]{32,})(?=/|$)")
 
@@ -64,11 +75,11 @@ class Endpoint:
 
     @classmethod
     def of(cls, base_url: str | None, key_variable: str | None, provider: str | None) -> "Endpoint":
-        """A provider's usual key goes only to its usual address, never to a base URL."""
+        """A provider's usual key goes only where its SDK would send it, never to a base URL."""
         is_sdk_default = base_url is None and provider in (None, "openai")
         if base_url is None:
             known = PROVIDERS[provider or "openai"]
-            base_url = (provider is None and os.environ.get("OPENAI_BASE_URL")) or known.url
+            base_url = _url_in_environment(provider) or known.url
             usual = sorted(known.key_variables, key=lambda name: not os.environ.get(name))
             key_variable = key_variable or next(iter(usual), None)
         try:
@@ -109,10 +120,13 @@ class Endpoint:
                 raise BadInput(f"{name} holds a space or an odd character. Set it again.")
             return key
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):  # perhaps the key itself: do not echo it
-            raise BadInput("--api-key-env takes the name of a variable that is set, not a key.")
+            raise BadInput(
+                option("api_key_env") + " takes the name of a variable that is set, not a key."
+            )
         raise BadInput(
-            f"{name} is not set, so {self.address} cannot be asked. Set it, "
-            "or pass --base-url for a server that needs no key."
+            f"{name} is not set, so {self.address} cannot be asked. Set it, or pass "
+            + option("base_url")
+            + " for a server that needs no key."
         )
 
     def secrets(self) -> list[str]:
@@ -123,3 +137,17 @@ class Endpoint:
         if credentials := self.basic_credentials:
             found += [unquote(parts.password or parts.username or ""), credentials]
         return found
+
+
+def _url_in_environment(provider: str | None) -> str | None:
+    urls = {
+        name: url.removesuffix("/messages").removesuffix(suffix) + suffix
+        for name, suffix in URL_VARIABLES.get(provider, {}).items()
+        if (url := os.environ.get(name, "").strip().rstrip("/"))
+    }
+    if len(set(urls.values())) > 1:
+        raise BadInput(
+            f"{' and '.join(urls)} name different servers, so a key could go to the wrong one. "
+            "Unset one, or give " + option("base_url") + "."
+        )
+    return next(iter(urls.values()), None)

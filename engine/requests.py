@@ -15,12 +15,9 @@ import msgspec
 from simledger.engine.global_random import derive_seed
 from simledger.engine.random import Stream
 from simledger.events.core import EffectRan, Exchange, LlmCalled, Outcome, TextEmbedded
-from simledger.events.encoding import encode, plain
-from simledger.events.log import text_of
+from simledger.events.encoding import encode, plain, text_of
 
 OUTPUT_CAPS = ("max_completion_tokens", "max_tokens")
-# DeepSeek, OpenRouter, Gemini and LiteLLM refuse a tool loop's next turn without these.
-SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content", "thinking_blocks")
 DEFAULT_ROLE = "default"
 EMBEDDER = "(embedder)"  # stands for the embedder where it is listed among the roles
 
@@ -34,7 +31,7 @@ _NOT_PARAMS = {
     "messages": "Pass the messages as the first argument.",
     "stream": "A reply is logged whole.",
     "n": "Ask again for another sample.",
-    "api_key": "A parameter is logged. Name the key's variable with --api-key-env.",
+    "api_key": "A parameter is logged. Name the key's variable with Model(api_key_env=).",
     "extra_headers": "A parameter is logged, and a header may hold a key.",
 }
 
@@ -58,6 +55,7 @@ class Response(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str = ""
     role: str = DEFAULT_ROLE
     http: Exchange | None = None
+    choices: tuple[dict[str, Any], ...] = ()
 
 
 class EmbeddingResponse(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -79,7 +77,8 @@ class EffectResponse(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str | None = None
 
 
-AnyResponse = Response | EmbeddingResponse | EffectResponse
+ModelResponse = Response | EmbeddingResponse
+AnyResponse = ModelResponse | EffectResponse
 
 RESPONSE_TYPES: dict[str, type[AnyResponse]] = {
     LlmCalled.tag: Response,
@@ -99,7 +98,7 @@ class AnyRequest(msgspec.Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        """How a message and `--reject` name it."""
+        """How a message and the option `reject` name it."""
         return f"{self.key[:12]}-{self.sample}"
 
 
@@ -136,33 +135,24 @@ class Request(AnyRequest, frozen=True):
 
 
 class OpenStream(Protocol):
-    """Where a stream's chunks go as they come."""
+    """Where a stream's events go as they come."""
 
     has_begun: bool
 
-    def send(self, text: str) -> None: ...
+    def send(self, block: str) -> None: ...
 
 
-class _NoStream:
-    """Stands in until a request is about to be sent."""
-
-    has_begun = False
-
-    def send(self, text: str) -> None:
-        pass
-
-
-class RelayedRequest(Request, frozen=True, kw_only=True):
+class ProgramRequest(Request, frozen=True, kw_only=True):
     """A recorded program's request. `params` is its body without the messages."""
 
     api: str
     task: str = ""
     content: bytes = b""
     headers: dict[str, str] = {}
-    stream: OpenStream = _NoStream()
+    stream: OpenStream | None = None  # while the program waits for the reply
 
 
-class RelayedEmbedding(RelayedRequest, frozen=True):
+class ProgramEmbedding(ProgramRequest, frozen=True):
     logged_as = TextEmbedded.tag
 
 
@@ -170,6 +160,7 @@ class EmbeddingRequest(AnyRequest, frozen=True):
     logged_as = TextEmbedded.tag
     role: ClassVar[str] = EMBEDDER
     text: str
+    params: dict[str, Any] = {}
 
     @property
     def most_tokens(self) -> int:
@@ -182,6 +173,8 @@ class EffectRequest(AnyRequest, frozen=True):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     rerun: bool | None
+    version: int | str | None = None
+    owner: str = ""  # a digest of the object or the closure that the function belongs to
 
 
 ModelRequest = Request | EmbeddingRequest
@@ -196,6 +189,7 @@ class Call(msgspec.Struct):
     latency_s: float = 0.0
     is_dispatched: bool = False
     on_done: Callable[["Call"], None] | None = None  # called on the dispatcher's thread
+    waiter: Any = None  # whatever asked: a scenario's promise, or a program's connection
 
 
 def checked_params(params: dict[str, Any]) -> dict[str, Any]:
@@ -212,8 +206,8 @@ def checked_params(params: dict[str, Any]) -> dict[str, Any]:
 def flat_params(params: dict[str, Any]) -> dict[str, Any]:
     """The parameters as they go into a request's body, with `extra_body` spread among them."""
     flat = dict(params)
-    extra = flat.pop("extra_body", None) or {}
-    return flat | extra
+    extra = flat.pop("extra_body", None)
+    return flat | extra if extra else flat
 
 
 def output_cap(params: dict[str, Any]) -> int | None:

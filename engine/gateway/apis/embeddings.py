@@ -1,0 +1,60 @@
+"""OpenAI's embeddings API."""
+
+import struct
+from base64 import b64decode
+from collections.abc import Iterable, Set
+from typing import Annotated, Any
+
+from msgspec import Meta, convert
+
+from simledger.engine.gateway.apis import chat
+from simledger.engine.gateway.apis.codec import Bill, Body, Codec, Tokens, dig
+from simledger.engine.gateway.apis.errors import UnknownFailure
+from simledger.engine.requests import EmbeddingRequest, EmbeddingResponse, ModelRequest
+
+
+class Embeddings(Codec):
+    path = "embeddings"
+    prompt_fields = ("input",)
+    longest_reply = 0
+
+    def encode(self, request: Any, model: str, adaptations: Set[str], cap: int | None) -> Body:
+        return {"model": model, "input": request.text, **request.params}
+
+    def read(self, body: Body, request: ModelRequest, tokens: Tokens) -> EmbeddingResponse:
+        """It holds the first text's vector. A program finds the others in the body."""
+        texts = 1 if isinstance(request, EmbeddingRequest) else len(request.messages)
+        indices = _indices_in(body)
+        if sorted(indices) != list(range(texts)):
+            cause = f"For {texts} texts, it numbered its vectors {indices[:20]}."
+            raise UnknownFailure("gave embeddings that cannot be matched to their texts.", cause)
+        return EmbeddingResponse.of("", self.vectors_in(body)[0], tokens.input_tokens)
+
+    def bill(self, body: Body, params: Body) -> Bill:
+        usage = body.get("usage")
+        tokens = Tokens.of(input_tokens=dig(usage, "prompt_tokens"), output_tokens=0)
+        return Bill(tokens, stated_usd=chat.stated_cost(usage))
+
+    def vectors_in(self, body: Body) -> list[list[float]]:
+        """In the order of the texts."""
+        items = sorted(body["data"], key=lambda item: item.get("index") or 0)
+        return [_numbers(item["embedding"]) for item in items]
+
+    def _as_messages(self, given: Any) -> Iterable[Body]:
+        is_one = isinstance(given, str) or all(type(token) is int for token in given)
+        return ({"role": "user", "content": text} for text in ([given] if is_one else given))
+
+
+def _indices_in(body: Body) -> list[int]:
+    """Gemini leaves out an index of 0, and some servers give none at all."""
+    indices = [item.get("index") for item in body["data"]]
+    is_unnumbered = all(index is None for index in indices)
+    return list(range(len(indices))) if is_unnumbered else [index or 0 for index in indices]
+
+
+def _numbers(vector: Any) -> list[float]:
+    if isinstance(vector, str):
+        packed = b64decode(vector)
+        vector = struct.unpack_from(f"<{len(packed) // 4}f", packed)
+    numbers: list[float] = convert(vector, Annotated[list[float], Meta(min_length=1)])
+    return numbers

@@ -1,0 +1,178 @@
+"""Keeping keys out of every file and message."""
+
+import os
+import re
+from base64 import b64encode
+from collections.abc import Iterable
+from functools import cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+from string import ascii_letters, digits
+from typing import Any
+from urllib.parse import quote
+
+from simledger.events.encoding import clean_text, encode
+from simledger.events.errors import BadInput, edited, option
+
+REDACTED = "[redacted]"
+
+_PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z-]{0,19}", re.DOTALL)
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
+_SURE_LENGTH = 20
+_LIKE_A_KEY = re.compile(r"sk-[\w-]{17,}")  # as OpenAI's, Anthropic's and many others' are
+_CREDENTIAL_FIELDS = ("authorization", "authorization_token", "headers")  # of a remote tool
+_AS_LETTERS = bytes.maketrans(
+    *(each.encode() for each in (ascii_letters + digits + "_-", "a" * 64))
+)
+_LONG_WORD = re.compile(rb"[\w-]{%d,}" % _SURE_LENGTH)
+_NO_KEY = re.compile(rb"[0-9a-f-]+|[a-z_-]+|[A-Z_]+")  # a digest, an id or a name
+_ADVICE = "Keep keys out of prompts, arguments and events: read the key inside the effect."
+
+
+class Secrets:
+    """The keys that are known by their value, and any text in the form of a service's key.
+
+    The known ones are the run's own, and the variables that are named or shaped like a key.
+    """
+
+    def __init__(self, own: Iterable[str] = (), *, by_form: bool = True) -> None:
+        pairs = [(name, value.strip()) for name, value in (*os.environ.items(), *dotenv().items())]
+        named = [(n, v) for n, v in pairs if _SECRET_NAME.search(n) or _LIKE_A_KEY.match(v)]
+        # SORT_KEY or EOS_TOKEN can hold an ordinary word, which a prompt or a reply may contain.
+        sure = [v for n, v in named if n.endswith("API_KEY") or len(v) >= _SURE_LENGTH]
+        self._keys, self._unsure = set[str](), [value for _, value in named]
+        self._by_form = by_form
+        self._learn([*own, *sure])
+
+    def _learn(self, keys: Iterable[str]) -> None:
+        self._keys.update(keys)
+        self._in_data = _spellings(self._keys)
+        self._in_messages = _spellings([*self._keys, *self._unsure])
+        self._encoded = [secret.encode(errors="replace") for secret in self._in_data]
+
+    def note(self, credentials: list[str]) -> None:
+        """A request has these, so they may come back in a reply."""
+        if not self._keys.issuperset(credentials):
+            self._learn(credentials)
+
+    def redact(self, text: str) -> str:
+        """For a reply. A model may make up what looks like a key, so only known keys go."""
+        for secret in self._in_data:
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def redact_bytes(self, content: bytes) -> bytes:
+        """For an effect's result, or a line that a replay made."""
+        for secret in (*self._encoded, *(_keys_by_form(content) if self._by_form else ())):
+            content = content.replace(secret, REDACTED.encode())
+        return content
+
+    def redact_pieces(self, pieces: list[str]) -> list[str]:
+        """For a text that a stream has cut up, perhaps in the middle of a key."""
+        characters = list(whole := "".join(pieces))
+        for secret in reversed(self._in_data):
+            for found in re.finditer(re.escape(secret), whole):
+                characters[found.start() : found.end()] = [REDACTED, *[""] * (len(secret) - 1)]
+        ends = pairwise([0, *accumulate(map(len, pieces))])
+        return ["".join(characters[start:end]) for start, end in ends]
+
+    def redact_message(self, message: str) -> str:
+        """For an error, where hiding too much does no harm."""
+
+        def redact(text: str) -> str:
+            for secret in self._in_messages:
+                text = text.replace(secret, REDACTED)
+            return text
+
+        return edited(message, redact)
+
+    def advice_on(self, content: bytes, by_form: bool = True) -> str | None:
+        """What to do about a key in `content`. None if it has none."""
+        for secret in self._encoded:
+            if secret in content:
+                return _ADVICE
+        if by_form and self._by_form and b"a" * _SURE_LENGTH in content.translate(_AS_LETTERS):
+            advice = f"{_ADVICE} If the text only has a key's form, add "
+            return (
+                advice + option("allow_fake_keys", True) + "." if _keys_by_form(content) else None
+            )
+        return None
+
+    def refuse_in(self, value: object, what: str) -> None:
+        if advice := self.advice_on(encode(value)):
+            raise BadInput(f"{what} holds a key. " + advice)
+
+    def describe(self, error: BaseException) -> str:
+        return str(self.redact_message(clean_text(f"{type(error).__name__}: {error}")))
+
+
+def dotenv() -> dict[str, str]:
+    """The variables of `.env`, which the user's code may load for itself."""
+    if not Path(".env").is_file():
+        return {}
+    from dotenv import dotenv_values
+
+    return {
+        name: value for name, value in dotenv_values(".env", encoding="latin-1").items() if value
+    }
+
+
+def without_credentials(params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The parameters to log, and the credentials of remote tools that were taken out of them."""
+    credentials: list[str] = []
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: masked(item) for name, item in value.items()}
+        credentials.extend(str(value).split()[-1:])  # less a scheme, such as Bearer
+        return REDACTED
+
+    def of_tool(tool: Any) -> Any:
+        if not isinstance(tool, dict):
+            return tool
+        return tool | {name: masked(tool[name]) for name in _CREDENTIAL_FIELDS if name in tool}
+
+    lists = (name for name in ("tools", "mcp_servers") if isinstance(params.get(name), list))
+    return params | {name: list(map(of_tool, params[name])) for name in lists}, credentials
+
+
+def _keys_by_form(content: bytes) -> list[bytes]:
+    text = content.replace(b"\\n", b" ")  # in JSON, a line's end would join the word after it
+    words = [word for word in _LONG_WORD.findall(text) if not _NO_KEY.fullmatch(word)]
+    found = [word for word in words if re.fullmatch(rb"sk-(?=.*\d).{32,}", word)]
+    if words:
+        findings = _scanner().scan(re.sub(rb"\\+[tr\"]", b" ", text))
+        found += [each.secret.encode() for each in findings if each.visible]
+    return found
+
+
+@cache
+def _scanner() -> Any:
+    """Kingfisher's patterns, which take a moment to load. It only matches them, and asks no one."""
+    from kingfisher_sdk import Rules, Scanner
+
+    return Scanner(Rules(confidence="high"), base64=False)
+
+
+def is_placeholder(value: str) -> bool:
+    """Local servers need no key, and people give them a word such as "none" or "lm-studio"."""
+    return bool(_PLACEHOLDER.fullmatch(value))
+
+
+def _spellings(values: Iterable[str]) -> list[str]:
+    """Each secret as it is, in a URL, in JSON and in base64. Longest first, as they may nest."""
+    found = set()
+    for value in values:
+        if not is_placeholder(value):
+            in_json = encode(clean_text(value))[1:-1].decode()
+            found |= {value, quote(value, "", errors="replace"), in_json}
+            found.add(in_json.replace("/", r"\/"))
+            found.update(_in_base64(value.encode(errors="replace")))
+    return sorted(found, key=lambda secret: (-len(secret), secret))
+
+
+def _in_base64(secret: bytes) -> Iterable[str]:
+    """Base64 encodes three bytes at a time, so a secret has three forms, by where it starts."""
+    for skipped in range(3) if len(secret) >= _SURE_LENGTH else ():
+        rest = secret[skipped:]
+        yield b64encode(rest[: len(rest) // 3 * 3]).decode()
