@@ -1,6 +1,6 @@
 """Record, replay, query and audit societies of LLM agents. `docs/api.md` describes each name."""
 
-from simledger import api, labelling, notebooks, reporting, studies
+from simledger import api, labelling, notebooks, questions, reporting, studies
 from simledger.definition import Demo, Scenario, scenario
 from simledger.engine.config import InputFile
 from simledger.engine.gates import Candidate, Gate
@@ -61,9 +61,9 @@ fork = api.fork
 load = api.load
 verify = api.verify
 state = api.state
-why = api.why
+why = questions.why
 diff = api.diff
-what_if = api.what_if
+what_if = questions.what_if
 pack = api.pack
 sql = api.sql
 label = labelling.label

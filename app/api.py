@@ -3,12 +3,9 @@
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
-
-import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.embedders import LEXICAL
@@ -19,14 +16,12 @@ from simledger.engine.models import (
     GivenModel,
     Models,
     by_role,
-    models_in,
 )
 from simledger.engine.options import Options
 from simledger.engine.requests import EMBEDDER
-from simledger.events import errors
 from simledger.events.core import PROGRAM, Order
 from simledger.events.encoding import plain
-from simledger.events.errors import BadInput, Diverged, option, unknown
+from simledger.events.errors import BadInput, option, unknown
 from simledger.programs.command import Command
 from simledger.programs.program import Program, comparing_outputs, models_for
 from simledger.projections.rows import Rows
@@ -43,23 +38,16 @@ from simledger.registry import (
 )
 from simledger.replay import labels, runner
 from simledger.replay.checks import Verification, verify_run
-from simledger.replay.comparison import Comparison, WhatIf, check_same_answers, compare
-from simledger.replay.decisions import decision_behind, reversal_of
-from simledger.replay.explanation import Explanation, Section
+from simledger.replay.comparison import Comparison, compare
 from simledger.replay.folders import Metadata
 from simledger.replay.forks import Changes, Fork, ForkEstimate
 from simledger.replay.pack import STUDY_SUFFIX, SUFFIX, write_pack
 from simledger.replay.planning import job_of, new_job
 from simledger.replay.recording import Recording
 from simledger.replay.store import RunName, Store, StorePath, check_output, is_name
-from simledger.replay.why import explain, seq_of
 from simledger.sources import refuse_while_loading
 from simledger.studies import Study, open_run_or_study
-from simledger.studies.estimating import estimate_plan
-from simledger.studies.measures import Measures
 from simledger.studies.packing import write_study_pack
-from simledger.studies.sweeping import run_plan
-from simledger.studies.what_ifs import Effects, plan_what_if
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -147,8 +135,8 @@ def resume(
     """Continue a stopped run. Give again only a model that is a function or has its own URL."""
     refuse_while_loading()
     stopped = Store(store).open(run)
-    found = _code_of(stopped, scenario, command, output, options)
-    models = _by_role(model, embedder)
+    found = code_of(stopped, scenario, command, output, options)
+    models = models_by_role(model, embedder)
     ended = runner.resume(stopped, partial(job_of, found), found.source, models, Options(**options))
     return with_projections(ended, found)
 
@@ -180,11 +168,11 @@ def fork(
     With `dry_run`, only count what it would keep, run again and buy.
     """
     refuse_while_loading()
-    parent, runs = Store(store).open(run).reread(may_be_cut=True), _store_beside(run, store)
+    parent, runs = Store(store).open(run).reread(may_be_cut=True), store_beside(run, store)
     name = runs.free_name(f"{parent.name}-fork") if name is None else name
     runs.check_free(name)
-    found = _code_of(parent, scenario, command, output, options)
-    changes = Changes(config or {}, _by_role(model, embedder), at, reply, flip, order)
+    found = code_of(parent, scenario, command, output, options)
+    changes = Changes(config or {}, models_by_role(model, embedder), at, reply, flip, order)
     planned = Fork(parent, found.source, changes, Options(**options))
     if dry_run:
         return planned.estimate(planned.job(found))
@@ -212,7 +200,7 @@ def replay(
     if out is not None:
         len(recorded)  # a damaged log must leave no file
         check_output(Path(out), recorded, replaces=(".jsonl",))
-    found = _code_of(recorded, scenario, command, output, {})
+    found = code_of(recorded, scenario, command, output, {})
     with comparing_outputs(recorded, found):
         runner.replay(recorded, job_of(found, recorded), None if out is None else Path(out))
     return with_projections(recorded, found)
@@ -250,23 +238,6 @@ def state(
     return plain(recorded.view(known[projection], at).state())
 
 
-def why(
-    run: RunName,
-    subject: int | str,
-    *,
-    scenario: ScenarioName | None = None,
-    store: StorePath = None,
-) -> Explanation:
-    """Explain an event, by its seq or by the id of an edit or an agent."""
-    recorded = load(run, store=store)
-    found, why_not = available_scenario(recorded, scenario)
-    explanation = explain(recorded, seq_of(recorded, subject), found.explanations if found else {})
-    if why_not is None:
-        return explanation
-    skipped = Section("Skipped", "The scenario's own explanations were not used. " + why_not)
-    return msgspec.structs.replace(explanation, sections=[*explanation.sections, skipped])
-
-
 def diff(
     a: RunName, b: RunName, *, scenario: ScenarioName | None = None, store: StorePath = None
 ) -> Comparison:
@@ -274,100 +245,6 @@ def diff(
     runs = load(a, store=store), load(b, store=store)
     first, second = (projections_of(available_scenario(run, scenario)[0]) for run in runs)
     return compare(*runs, (kind for name, kind in first.items() if name in second))
-
-
-def what_if(
-    run: RunName,
-    subject: int | str | None = None,
-    *,
-    samples: int | None = None,
-    reply: str | None = None,
-    measure: Measures | None = None,
-    name: str | None = None,
-    scenario: ScenarioName | None = None,
-    model: Models | None = None,
-    embedder: Embedder | None = None,
-    command: Sequence[str] | None = None,
-    workers: int | None = None,
-    cluster: Any = None,
-    dry_run: bool = False,
-    store: StorePath = None,
-    **options: Any,
-) -> Any:
-    """Reverse the decision behind `subject`, or give that call another `reply`.
-
-    Alone, it forks once and gives a `WhatIf`. With `samples`, it continues the run that often in
-    both ways, and gives `Effects`; with no subject, those of every adoption on one `measure`.
-    `dry_run` gives the estimate of a fork or a study instead.
-    """
-    refuse_while_loading()
-    parent, runs = load(run, store=store), _store_beside(run, store)
-    if parent.ending != "finished":
-        raise BadInput(f"{parent.name} has not finished, so it has no results to compare with.")
-    if samples is not None:
-        if parent.started.is_program:
-            raise BadInput(
-                f"{parent.name} is a recorded program, whose random draws cannot be seeded anew "
-                "from one event on. Leave out "
-                + option("samples")
-                + ", for one alternative history."
-            )
-        found, progress = scenario_of(parent, scenario), options.pop("progress", None)
-        given, parent = Options(**options), with_projections(parent, found)
-        chosen = (subject, reply, samples, measure, _by_role(model, embedder), name)
-        given = replace(given, prices={**(parent.metadata or Metadata()).prices, **given.prices})
-        plan = plan_what_if(parent, found, *chosen, given, is_dry_run=dry_run)
-        if dry_run:
-            return estimate_plan(plan, runs, given, workers, False)
-        return Effects.of(run_plan(plan, runs, given, workers, cluster, False, progress))
-    if subject is None or measure is not None:
-        raise BadInput(
-            "One fork cannot rank or measure. Give a subject alone, or add "
-            + option("samples", blank="N")
-            + "."
-        )
-    seq = seq_of(parent, subject)
-    seq = seq if reply is not None else decision_behind(parent, seq).seq
-    code = _code_of(parent, scenario, command, (), options)
-    if not dry_run:
-        _check_unchanged(parent, code, None)
-    other = fork(
-        parent,
-        name=name or runs.free_name(f"{parent.name}-what-if"),
-        scenario=code if isinstance(code, Scenario) else None,
-        command=command,
-        model=model,
-        embedder=embedder,
-        store=runs.path,
-        dry_run=dry_run,
-        **({"flip": seq} if reply is None else {"reply": (seq, reply)}),
-        **options,
-    )
-    if dry_run:
-        return other
-    check_same_answers(parent, other)
-    # After the fork, which must find any state that the effects keep just as the parent did.
-    if not parent.started.is_program:
-        given = replace(Options(**options), max_calls=None, budget=None)
-        _check_unchanged(parent, code, Router(models_in(parent.started), given))
-    return WhatIf.of(reversal_of(parent, seq, reply), other, diff(parent, other, scenario=scenario))
-
-
-def _check_unchanged(parent: Recording, code: Runnable, router: Router | None) -> None:
-    """A what-if compares its fork with the parent, so an edit to the code would pass for an effect.
-
-    With a router, the rules and the rerun=True effects are checked too.
-    """
-    job = job_of(code, parent)
-    try:
-        runner.replay(parent, job, router=router)
-    except Diverged as error:
-        difference = error.reason or str(error)
-        raise Diverged(
-            f"{difference}\nThe code no longer makes {parent.name}, so a what-if could not tell "
-            "that change from the one that you ask about. Restore the code, or ask about a new "
-            "run made with " + errors.command("fork") + "."
-        ) from None
 
 
 def pack(
@@ -442,7 +319,7 @@ def database(
     return database_of([run.for_sql() for run in chosen], study_tables(chosen))
 
 
-def _code_of(
+def code_of(
     run: Recording,
     scenario: ScenarioName | None,
     command: Any,
@@ -459,11 +336,13 @@ def _code_of(
     return Program(command=Command.of(command, output), settings=list(run.started.config))
 
 
-def _by_role(model: Models | None, embedder: Embedder | None) -> dict[str, GivenModel | Embedder]:
+def models_by_role(
+    model: Models | None, embedder: Embedder | None
+) -> dict[str, GivenModel | Embedder]:
     return {**by_role(model), **({EMBEDDER: embedder} if embedder else {})}
 
 
-def _store_beside(run: RunName, store: StorePath) -> Store:
+def store_beside(run: RunName, store: StorePath) -> Store:
     """A fork of a `Recording` goes where its parent is, unless a store is named."""
     if store is None and isinstance(run, Recording) and run.folder:
         return Store(run.folder.parent)

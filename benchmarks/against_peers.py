@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import simledger
 
+OURS = ("simledger", "simledger_function")
 PEERS = ("eventsourcing", "langgraph", "activegraph", "dbos", "inspect_ai")
 ROUNDS, REPEATS = 250, 3
 CALLS = 4 * ROUNDS
@@ -28,7 +29,7 @@ def phase(python, tool, name, folder):
 
 
 def main(peers_python):
-    pythons = {"simledger": sys.executable} | dict.fromkeys(PEERS, peers_python)
+    pythons = dict.fromkeys(OURS, sys.executable) | dict.fromkeys(PEERS, peers_python)
     records, replays = ({tool: [] for tool in pythons} for _ in range(2))
     for _ in range(REPEATS):  # in turns, so that a change in load reaches every tool
         for tool, python in pythons.items():

@@ -4,12 +4,12 @@ Each message, image and reply schema is logged once, so a growing chat grows the
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from simledger.engine.gateway import Router
-from simledger.engine.requests import Request, Response
+from simledger.engine.requests import DEFAULT_ROLE, Request, Response
 from simledger.events.core import ImageStored, LlmCalled, MessageAdded, Outcome, SchemaDeclared
 from simledger.events.deltas import MAX_LENGTH, MIN_LENGTH, DeltaEncoder
 from simledger.events.encoding import digest_of, encode, encode_sorted, plain
@@ -85,8 +85,8 @@ class MostlyUnusable(Stopped):
 class UnusableMonitor:
     """Stops a run whose served model mostly fails, since its results would measure that."""
 
-    def __init__(self, router: Router, served: Set[str], writer: LogWriter) -> None:
-        self._router, self._served, self._writer = router, served, writer
+    def __init__(self, router: Router, writer: LogWriter) -> None:
+        self._router, self._writer = router, writer
         self._latest: defaultdict[str, deque[tuple[int, Outcome] | None]] = defaultdict(
             lambda: deque(maxlen=UNUSABLE_WINDOW)
         )
@@ -94,11 +94,11 @@ class UnusableMonitor:
     @classmethod
     def of(cls, router: Router, writer: LogWriter) -> "UnusableMonitor | None":
         is_needed = router.served and not router.options.allow_unusable
-        return cls(router, router.served.keys(), writer) if is_needed else None
+        return cls(router, writer) if is_needed else None
 
     def note(self, role: str, fault: Outcome | None, text: str) -> None:
         """Count a chat's outcome. Called before its last reply is logged."""
-        if self._router.role_serving(role) not in self._served:
+        if (role if role in self._router.models else DEFAULT_ROLE) not in self._router.served:
             return
         self._latest[role].append(fault and (self._writer.length, fault))
         faults = [each for each in self._latest[role] if each] if fault else []
@@ -168,7 +168,7 @@ class Prompts:
         if first and (seq := self._in_context.get(previous << 64 | first)):
             return seq, digest
         event = MessageAdded(message["role"], same_as=first) if first else self._new(message)
-        seq = self._writer.write(event, None, (previous,) if previous else ())
+        seq = self._writer.append(event.tag, event, None, (previous,) if previous else ())
         self._in_context[previous << 64 | self._first_seen.setdefault(digest, seq)] = seq
         return seq, digest
 

@@ -198,7 +198,7 @@ class ScenarioJob(Job):
             gateway.meter.elapsed_s = time.monotonic() - began
             needed_s = max(branch.earliest_s, gateway.router.least_time_s(responses.latency_s))
             if started.order == "request":
-                gateway.meter.waited_s = max(0.0, responses.blocked_s - needed_s)
+                gateway.meter.waited_s = max(0.0, gateway.blocked_s - needed_s)
         return error
 
 

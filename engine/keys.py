@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
-from string import ascii_letters, digits
 from typing import Any
 from urllib.parse import quote
 
@@ -21,11 +20,10 @@ _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _SURE_LENGTH = 20
 _LIKE_A_KEY = re.compile(r"sk-[\w-]{17,}")  # as OpenAI's, Anthropic's and many others' are
 _CREDENTIAL_FIELDS = ("authorization", "authorization_token", "headers")  # of a remote tool
-_AS_LETTERS = bytes.maketrans(
-    *(each.encode() for each in (ascii_letters + digits + "_-", "a" * 64))
-)
-_LONG_WORD = re.compile(rb"[\w-]{%d,}" % _SURE_LENGTH)
-_NO_KEY = re.compile(rb"[0-9a-f-]+|[a-z_-]+|[A-Z_]+")  # a digest, an id or a name
+_AS_LETTERS = bytes(ord("a" if re.match(rb"[\w-]", bytes([byte])) else " ") for byte in range(256))
+_LONG_WORD = b"a" * _SURE_LENGTH
+_NAME = re.compile(rb"[a-z_-]+|[A-Z_]+")
+_LONG_SK = re.compile(rb"(?<![\w-])sk-(?=[\w-]*\d)[\w-]{32,}")
 _ADVICE = "Keep keys out of prompts, arguments and events: read the key inside the effect."
 
 
@@ -91,11 +89,9 @@ class Secrets:
         for secret in self._encoded:
             if secret in content:
                 return _ADVICE
-        if by_form and self._by_form and b"a" * _SURE_LENGTH in content.translate(_AS_LETTERS):
+        if by_form and self._by_form and _keys_by_form(content):
             advice = f"{_ADVICE} If the text only has a key's form, add "
-            return (
-                advice + option("allow_fake_keys", True) + "." if _keys_by_form(content) else None
-            )
+            return advice + option("allow_fake_keys", True) + "."
         return None
 
     def refuse_in(self, value: object, what: str) -> None:
@@ -137,13 +133,16 @@ def without_credentials(params: dict[str, Any]) -> tuple[dict[str, Any], list[st
 
 
 def _keys_by_form(content: bytes) -> list[bytes]:
-    text = content.replace(b"\\n", b" ")  # in JSON, a line's end would join the word after it
-    words = [word for word in _LONG_WORD.findall(text) if not _NO_KEY.fullmatch(word)]
-    found = [word for word in words if re.fullmatch(rb"sk-(?=.*\d).{32,}", word)]
-    if words:
-        findings = _scanner().scan(re.sub(rb"\\+[tr\"]", b" ", text))
-        found += [each.secret.encode() for each in findings if each.visible]
-    return found
+    """Every line of a log comes here, and only one with a long, mixed word is worth a scan."""
+    letters, start = content.translate(_AS_LETTERS) + b" ", 0
+    while (start := letters.find(_LONG_WORD, start)) >= 0:
+        end = letters.find(b" ", start)
+        word, start = content[start:end], end
+        if word.translate(None, b"0123456789abcdef-") and not _NAME.fullmatch(word):
+            text = re.sub(rb'\\+[ntr"]', b" ", content)  # in JSON, these would join the next word
+            found = (each.secret.encode() for each in _scanner().scan(text) if each.visible)
+            return [*found, *_LONG_SK.findall(text)]
+    return []
 
 
 @cache

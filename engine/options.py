@@ -29,10 +29,6 @@ class Meter:
     elapsed_s: float = 0.0
     waited_s: float = 0.0  # of that, what arrival order would have saved
 
-    def add_cost(self, usd: float | None) -> None:
-        self.usd += usd or 0.0
-        self.unpriced += usd is None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:

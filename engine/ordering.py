@@ -6,7 +6,6 @@ to come, though a fork keeps to its parent's order for as long as it can.
 """
 
 import math
-import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -40,8 +39,7 @@ class Turn:
 class ResponseQueue:
     def __init__(self, writer: LogWriter, gateway: Gateway | None, started: RunStarted) -> None:
         """With no gateway, as in a replay, every response must be in the log."""
-        self.blocked_s = 0.0  # spent waiting for calls
-        self.latency_s = 0.0  # of all those calls together
+        self.latency_s = 0.0  # of all the calls together
         self.pending: OrderedDict[RequestId, Call] = OrderedDict()
         self._writer, self._gateway = writer, gateway
         self._by_arrival, self._is_program = started.order == "arrival", started.is_program
@@ -98,20 +96,23 @@ class ResponseQueue:
             return None
         if self._unsent:
             self._send(gateway)
-        if not self._by_arrival:
-            return self._finish(gateway, self.pending.popitem(last=False)[1])
-        call = self._next_to_arrive(gateway, seen, may_ask)
-        return call and self._finish(gateway, self.pending.pop(call.request.id))
+        if self._by_arrival:
+            if (arrived := self._next_to_arrive(gateway, seen, may_ask)) is None:
+                return None
+            call = self.pending.pop(arrived.request.id)
+        else:
+            call = self.pending.popitem(last=False)[1]
+        gateway.finish(call)
+        self.latency_s += call.latency_s
+        return call
 
     def wait(self) -> None:
         """For a moment at most, until a response arrives or `wake` is called."""
-        began = time.monotonic()
         if self._gateway is None:
             with suppress(Empty):
                 self._wake_ups.get(timeout=TICK_S)
         elif call := self._gateway.next_arrival():
             self._arrived.append(call)
-        self.blocked_s += time.monotonic() - began
 
     def wake(self) -> None:
         """May be called on any thread."""
@@ -127,14 +128,6 @@ class ResponseQueue:
         if self._by_arrival:
             self._arrived.extend(call for call in self._unsent.values() if not call.is_dispatched)
         self._unsent.clear()
-
-    def _finish(self, gateway: Gateway, call: Call) -> Call:
-        began = time.monotonic()
-        gateway.finish(call)
-        if call.latency_s:
-            self.latency_s += call.latency_s
-            self.blocked_s += time.monotonic() - began
-        return call
 
     def _next_to_arrive(self, gateway: Gateway, seen: float, may_ask: bool) -> Call | None:
         while gateway.has_arrivals():
@@ -161,7 +154,8 @@ class ResponseQueue:
             return self._as_logged(call, turn.response(), turn.seq)
         assert self._gateway
         self._gateway.start([call])
-        return self._finish(self._gateway, call)
+        self._gateway.finish(call)
+        return call
 
     def _from_the_next_line(self, line: bytes | None) -> Call:
         id = next(iter(self.pending))

@@ -8,9 +8,11 @@ from the log as well as from the journal.
 import re
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from copy import deepcopy
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from simledger.engine.global_random import derive_seed
 from simledger.engine.random import Stream
@@ -178,6 +180,7 @@ class EffectRequest(AnyRequest, frozen=True):
 
 
 ModelRequest = Request | EmbeddingRequest
+R = TypeVar("R", bound=ModelRequest)
 
 
 class Call(msgspec.Struct):
@@ -201,6 +204,16 @@ def checked_params(params: dict[str, Any]) -> dict[str, Any]:
         if name in OUTPUT_CAPS and (type(value) is not int or value < 1):
             raise ValueError(f"{name} is {value!r}. Give a whole number from 1, or leave it out.")
     return given
+
+
+def with_params(request: R, defaults: dict[str, Any]) -> R:
+    """The request with its own copy of the parameters. The call's outrank the model's."""
+    if not request.params and not defaults:
+        return request
+    defaults = flat_params(defaults)
+    if output_cap(request.params):
+        defaults = {name: value for name, value in defaults.items() if name not in OUTPUT_CAPS}
+    return replace(request, params=deepcopy(defaults | request.params))
 
 
 def flat_params(params: dict[str, Any]) -> dict[str, Any]:

@@ -192,16 +192,12 @@ class Run:
         raised. `partial` accepts a reply that was cut short. With `share`, equal requests get one
         reply, which suits greedy calls.
         """
-        actor, cited = _name(actor), self._writer.seqs_of(causes)
+        actor, cited = _name(actor), self._writer.seqs_of(causes) if causes else ()
         if self._writer.halted_by:
             await _never()
         if self._roles and role not in self._roles:
             raise ValueError(f"{unknown('role', role, self._roles)} See @scenario(roles=).")
-        params = logged = checked_params(params) if params else params
-        if params and self._format >= 3:
-            logged, credentials = without_credentials(params)
-            if self._secrets:
-                self._secrets.note(credentials)
+        params, logged = self._checked(params) if params else ({}, {})
         messages, last, identity = self._prompts.add(prompt, actor)
         schema_seq, form, schema_text = (
             self._prompts.add_schema(schema) if schema else (None, None, b"")
@@ -213,6 +209,16 @@ class Run:
         request = Request(key, 0, messages, role, form, params, self._request_seed)
         chat = Chat(schema, parse, logged, attempts, partial, actor, cited, last, schema_seq)
         return await (self._share(chat, request) if share else self._until_usable(chat, request))
+
+    def _checked(self, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A call's parameters as they are sent, and as they are logged."""
+        params = checked_params(params)
+        logged, credentials = (
+            without_credentials(params) if self._format >= 3 else (dict(params), [])
+        )
+        if self._secrets:
+            self._secrets.note(credentials)
+        return params, logged
 
     async def _until_usable(
         self, chat: Chat, request: Request, logged: list[Reply[Any]] | None = None
@@ -237,7 +243,9 @@ class Run:
                 call = call_event(
                     request, chat.params, response, outcome, chat.prompt, chat.schema_seq
                 )
-                reply = Reply.of(self._writer.write(call, chat.actor, cited), value, call)
+                reply = Reply.of(
+                    self._writer.append(call.tag, call, chat.actor, cited), value, call
+                )
                 if logged is not None:
                     logged.append(reply)
             if is_usable:

@@ -25,7 +25,7 @@ from simledger.events.log import Log, decoder_of
 from simledger.events.shapes import shape_of
 
 E = TypeVar("E", bound=Event)
-
+_MAX_BODY_BYTES = MAX_LINE_BYTES - HASH_FIELD_BYTES
 # A reply or an image may look like a key by chance, so only the known keys are sought in these.
 _NOT_OURS = {ImageStored.tag, *(kind.tag for kind in ANSWER_TYPES)}
 
@@ -101,7 +101,7 @@ class LogWriter:
             raise Halted
         seq = self.length
         body = encode(_Unhashed(seq, tag, actor, causes, data))[:-1]
-        if len(body) > MAX_LINE_BYTES - HASH_FIELD_BYTES:
+        if len(body) > _MAX_BODY_BYTES:
             limit = f"{MAX_LINE_BYTES >> 20} MiB"
             raise ValueError(f"This {tag} is over the limit of {limit}. Split it.")
         digest = hexlify(sha256(self._hash + body).digest())

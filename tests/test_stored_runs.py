@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 import raw_logs
 import zstandard
+from fake_apis import any_api
 from format1 import haggler
+from providers.wires import MessagesWire, Said
 
 import simledger
+from simledger.engine.providers import PROVIDERS
 from simledger.registry import find, projections_of
 
 FOLDER = Path(__file__).parent / "format1"
@@ -189,3 +192,50 @@ def test_a_study_grows_with_cells_that_read_replies_as_its_first_did(server):
     simledger.replay("study,seed=2")
     assert sweep([2, 3], effects="keep") == [8, 8]
     assert sweep([2, 4], name="new", reuse="study", effects="keep") == [14, 14]
+
+
+@pytest.fixture
+def claude(serve, monkeypatch):
+    """The store that 0.2.0 made through Anthropic's chat API, and a server with only Messages."""
+    with tarfile.open(FOLDER.with_name("format2") / "store.tar.gz") as archive:
+        archive.extractall(filter="data")
+    shutil.copy(FOLDER.with_name("format2") / "errands.py", ".")
+
+    def answer(request):
+        is_told = "tool_result" in str(request["messages"])
+        return Said("It is 10.") if is_told else Said(tools=(("add", {"terms": [2, 3]}),))
+
+    server = serve(MessagesWire(answer))
+    monkeypatch.setitem(PROVIDERS, "anthropic", PROVIDERS["anthropic"]._replace(url=server.url))
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "claude-key-0123456789")
+    return server
+
+
+def test_a_run_of_format_2_resumes_through_messages_and_its_fork_reuses_every_reply(claude):
+    resumed = simledger.resume("stopped", max_calls=4, switch_endpoint=True)
+    assert (resumed.results, resumed.started.format) == ({"said": ["It is 10."] * 2}, 2)
+    simledger.replay(resumed)
+    with pytest.raises(simledger.BadInput, match="effects="):  # it did not note the effect's object
+        simledger.fork("whole")
+    fork = simledger.fork("whole", effects="keep")
+    assert (fork.results, fork.meter.reused, len(claude.requests)) == (resumed.results, 4, 1)
+    assert fork.costs.reused == pytest.approx(4 * 0.0015)
+
+
+def test_the_receipts_of_format_2_are_checked_as_far_as_they_can_be(claude):
+    assert simledger.verify("whole") and simledger.verify("forked")
+    costs = simledger.load("forked").costs
+    assert (costs.bought, costs.reused) == (0, None)
+    path = Path("runs/whole/receipts.jsonl")
+    lines = path.read_text().splitlines(keepends=True)
+    for damaged in (lines[:2], [lines[0].replace("0.0015", "0.0005"), *lines[1:]]):
+        path.write_text("".join(damaged))
+        assert (simledger.verify("whole").ok, simledger.load("whole").cost) == (False, None)
+
+
+def test_a_program_of_format_2_resumes(claude, serve):
+    server, command = serve(any_api), [sys.executable, str(FOLDER.with_name("format2") / "town.py")]
+    options = {"base_url": server.url, "switch_endpoint": True, "max_calls": 2}
+    run = simledger.resume("town", command=command, **options)
+    assert (run.status, len(server.requests)) == ("finished", 1)
+    simledger.replay(run, command=command)

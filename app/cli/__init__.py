@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from simledger.cli import auditing, demo, reading, running, studying, viewing
+from simledger.cli import asking, auditing, demo, reading, running, studying, viewing
 from simledger.cli.terminal import printable
 from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.execute import place_of
@@ -57,7 +57,7 @@ for command in (
     studying.results,
     auditing.replay,
     auditing.verify,
-    auditing.why,
+    asking.why,
     auditing.label,
     auditing.diff,
     reading.sql,

@@ -1,4 +1,4 @@
-"""The commands that check and explain a run: replay, verify, why, label and diff."""
+"""The commands that check and compare runs: replay, verify, label and diff."""
 
 import sys
 from contextlib import redirect_stdout
@@ -12,24 +12,14 @@ from simledger import api, labelling
 from simledger.cli import options as flags
 from simledger.cli.displays import (
     say_comparison,
-    say_effects,
-    say_explanation,
-    say_fork_estimate,
     say_labels,
-    say_what_if,
 )
-from simledger.cli.options import Format, models_from
-from simledger.cli.study_displays import StudyFormat, say_audit, say_estimate
-from simledger.cli.studying import study_progress
+from simledger.cli.options import Format
+from simledger.cli.study_displays import say_audit
 from simledger.cli.terminal import progress, say, say_json, say_table, stderr_if_program
 from simledger.events.errors import BadInput
-from simledger.replay.explanation import Explanation
-from simledger.replay.forks import ForkEstimate
-from simledger.replay.store import Store
 from simledger.studies import Study, find_study, replay_study, verify_study
 from simledger.studies.audit import StudyAudit
-from simledger.studies.estimating import Estimate
-from simledger.studies.what_ifs import Effects
 
 RunOrStudy = Annotated[
     str, Argument(metavar="RUN", help="A run's name or path, or a study's name.")
@@ -89,84 +79,6 @@ def verify(
         say_table(rows, indent=2, header=False)
         say(f"head {report.head}")
     raise Exit(0 if report else 1)
-
-
-@flags.asking_models
-def why(
-    options: dict[str, Any],
-    run: flags.RunArgument,
-    subject: Annotated[
-        str | None, Argument(help="An event's seq, or an edit's or an agent's id.")
-    ] = None,
-    command: flags.CommandArgument = None,
-    what_if: Annotated[
-        bool, Option("--what-if", help="Fork with the decision reversed, and compare the results.")
-    ] = False,
-    samples: Annotated[
-        int | None,
-        Option(metavar="N", help="Continue N times each way, for an effect with an interval."),
-    ] = None,
-    reply: Annotated[
-        str | None, Option(metavar="TEXT", help="What the call should have said instead.")
-    ] = None,
-    measure: Annotated[
-        list[str] | None, Option(metavar="NAME[=SQL]", help="Measure this. May be repeated.")
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the what-if's cost.")] = False,
-    workers: flags.WorkersFlag = None,
-    cluster: flags.ClusterFlag = None,
-    name: flags.NameFlag = None,
-    scenario: flags.ScenarioFlag = None,
-    model: flags.ModelFlag = None,
-    store: flags.StoreFlag = None,
-    format: flags.FormatFlag = Format.TEXT,
-) -> None:
-    """Explain an event, an edit or an agent, or measure what it caused."""
-    is_for_a_what_if = samples is not None or reply or measure or dry_run or command
-    if not what_if and (subject is None or is_for_a_what_if):
-        raise BadInput(
-            "Give an event's seq or an id to explain. To measure effects, add --what-if."
-        )
-    recorded, other = api.load(run, store=store), None
-    explanation = None if subject is None else api.why(recorded, subject, scenario=scenario)
-    disagreements = explanation.disagreements if explanation else ()
-    if what_if and not disagreements:
-        with progress(is_shown=not command) if samples is None else study_progress() as show:
-            other = api.what_if(
-                recorded,
-                subject,
-                samples=samples,
-                reply=reply,
-                measure=measure,
-                name=name,
-                scenario=scenario,
-                model=models_from(model),
-                command=command,
-                workers=workers,
-                cluster=cluster,
-                dry_run=dry_run,
-                store=Store(store).path,
-                progress=show,
-                **options,
-            )
-    with stderr_if_program(command):
-        _say_why(explanation, other, format)
-    raise Exit(1 if disagreements else 0)
-
-
-def _say_why(explanation: Explanation | None, what_if: Any, format: Format) -> None:
-    if format is Format.JSON:
-        fields = msgspec.structs.asdict(explanation) if explanation else {}
-        say_json(fields | ({"what_if": what_if} if what_if else {}))
-        return
-    if explanation:
-        say_explanation(explanation)
-    if isinstance(what_if, Estimate):
-        say_estimate(what_if, StudyFormat.TEXT)
-    elif isinstance(what_if, ForkEstimate):
-        say_fork_estimate(what_if, format)
-    elif what_if:
-        (say_effects if isinstance(what_if, Effects) else say_what_if)(what_if)
 
 
 @flags.asking_models

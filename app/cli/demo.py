@@ -4,7 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from simledger import api, registry
+from simledger import api, questions, registry
 from simledger.cli import options as flags
 from simledger.cli.displays import say_explanation, say_headline
 from simledger.cli.terminal import progress, say, say_table
@@ -57,7 +57,7 @@ def _tour(run: Recording, shown: Demo, *, in_full: bool) -> int | None:
     subject: int | None = next((row["seq"] for row in run.sql(shown.subject)), None)
     if subject is not None:
         say(f"\n$ simledger why {run.name} {subject}", "dim")
-        explanation = api.why(run, subject)
+        explanation = questions.why(run, subject)
         if in_full:
             say_explanation(explanation)
         else:

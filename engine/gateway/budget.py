@@ -137,7 +137,7 @@ class Route:
     effective: dict[Hashable, tuple[str, ...]] = field(default_factory=dict)
 
 
-class Claim(NamedTuple):
+class Claim(msgspec.Struct, frozen=True):
     """What a call may cost, at the price that we know.
 
     `usd` covers the prompt, and the reply if that has a cap. If it has none, `rate` is the price of
@@ -155,7 +155,7 @@ class Claim(NamedTuple):
     surcharge: Surcharge | None = None  # as its bills showed before the run was resumed
 
 
-class Grant(NamedTuple):
+class Grant(msgspec.Struct, frozen=True):
     usd: float  # what is reserved
     cap: int | None = None  # on the reply's tokens, if that is all that `usd` pays for
     is_all: bool = False  # nothing more of the budget was left
@@ -312,6 +312,8 @@ class Limiter:
             self._unsure.update(t for t, (_, each) in self._reserved.items() if each == biller)
 
     async def _reserve(self, ticket: Hashable, claim: Claim) -> Grant:
+        if self._max_calls is None and self._max_usd is None:  # there is nothing to count against
+            return Grant(claim.usd + claim.rate * MIN_OUTPUT_TOKENS)
         self._learn(claim.biller, claim.surcharge)
         async with self._budget_queue:
             while (grant := self._grant(claim)) is None:

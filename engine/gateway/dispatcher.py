@@ -12,10 +12,9 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import ValidationError
+from msgspec import Struct, ValidationError
 from msgspec.structs import replace
 
 from simledger.engine.diagnostics import Diagnostics
@@ -29,6 +28,7 @@ from simledger.engine.gateway.apis.errors import (
     UnknownFailure,
     unfinished,
 )
+from simledger.engine.gateway.apis.function import response_from
 from simledger.engine.gateway.budget import Claim, Grant, Limits, Pricing, Route, receipt_for
 from simledger.engine.gateway.journal import Entry, Journal, Receipt, Step, Surcharge
 from simledger.engine.gateway.routing import Router
@@ -46,8 +46,10 @@ from simledger.engine.requests import (
     ModelResponse,
     ProgramRequest,
     Request,
+    RequestId,
     Response,
     flat_params,
+    with_params,
 )
 from simledger.engine.threads import EventLoopThread, shared_thread
 from simledger.events.core import Exchange
@@ -67,18 +69,18 @@ T = TypeVar("T")
 Failure = TransientFailure | UnknownFailure
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct):
     """A call, and what its latest attempt has come to."""
 
+    id: RequestId
     request: ModelRequest
     route: Route
     shape: bytes
     longest_reply: int
     number: int = 1  # a request that is sent again only to adapt it does not count
     adaptations: frozenset[str] = frozenset()
-    grant: Grant = Grant(0.0)  # noqa: RUF009 (it is immutable)
-    ours: Body = field(default_factory=dict)  # the fields that we wrote, and so may change
+    grant: Grant = Grant(0.0)
+    ours: Body = {}  # the fields that we wrote, and so may change
     exchange: Exchange | None = None
     receipt: Receipt | None = None
     surcharge: Surcharge | None = None
@@ -215,8 +217,9 @@ class Dispatcher:
                 result = Response(result.cause, outcome="rejected")
             attempt.receipt = receipt = attempt.receipt or Receipt(*request.id, 0.0)
             receipt.latency_s, receipt.attempts = round(call.latency_s, 4), attempt.number
-            receipt.adaptations = self._adaptations_shown(attempt)
-            if not _is_cut_by_the_budget(result, attempt.grant.cap):
+            if (cap := attempt.grant.cap) or attempt.adaptations:
+                receipt.adaptations = self._adaptations_shown(attempt)
+            if not cap or not _is_cut_by_the_budget(result, cap):
                 response = _as_logged(result, attempt)
                 self._settle(attempt, "arrived", response)
                 return response
@@ -225,7 +228,7 @@ class Dispatcher:
             attempt.number += 1
 
     async def _reserve(self, attempt: Attempt) -> None:
-        id, route = attempt.request.id, attempt.route
+        id, route = attempt.id, attempt.route
         attempt.exchange = attempt.receipt = attempt.surcharge = None
         claim = self._pricing.claim(attempt.request, route, attempt.codec, attempt.longest_reply)
         attempt.grant = await self._unless_stopped(self._limits.acquire(id, claim))
@@ -254,12 +257,12 @@ class Dispatcher:
         try:
             if error:
                 raise error
-            response = functions.response_from(returned, request, model, self._secrets)
+            response = response_from(returned, request, model, self._secrets)
         except (SimledgerError, TransientFailure, UnknownFailure):
             raise
         except BaseException as raised:
             raise Stopped(f"The model {model.name} raised an error") from raised
-        attempt.receipt, tokens_out = Receipt(*request.id), getattr(response, "output_tokens", None)
+        attempt.receipt, tokens_out = Receipt(*attempt.id), getattr(response, "output_tokens", None)
         if price and response.input_tokens is not None and tokens_out is not None:
             attempt.receipt.usd = price.usd(response.input_tokens, tokens_out)
         return response
@@ -320,7 +323,7 @@ class Dispatcher:
             self._diagnostics.warn_once("adaptation", change, message, model=route.model.name)
         elif cap and error.needs_larger_cap:
             self._stop_unless_more_is_left(attempt)
-            self._pricing.cut.add(attempt.request.id)
+            self._pricing.cut.add(attempt.id)
         elif cap and error.refuses_cap(cap):
             attempt.longest_reply = cap  # so the same reservation now pays for any reply
         else:
@@ -344,7 +347,7 @@ class Dispatcher:
                 )
             response = Response(error.message, outcome="rejected")
         if not attempt.receipt and (attempt.has_streamed or (response and response.finish_reason)):
-            attempt.receipt = Receipt(*request.id)  # a failed generation may be billed
+            attempt.receipt = Receipt(*attempt.id)  # a failed generation may be billed
         if response is None:
             if not isinstance(failure, Failure):
                 raise failure
@@ -417,14 +420,14 @@ class Dispatcher:
         if step == "failed" and receipt:  # it was billed before it was found to be of no use
             step = "broke off"
         usd = attempt.grant.usd if receipt is None or receipt.usd is None else receipt.usd
-        entry = Entry(*request.id, step, 0.0 if step == "failed" else usd, receipt)
+        entry = Entry(*attempt.id, step, 0.0 if step == "failed" else usd, receipt)
         if surcharge and (biller := attempt.route.biller):
             entry.surcharge = biller, surcharge
         self._write(entry.holding(request.logged_as, response) if response else entry)
-        self._limits.settle(request.id, None if step == "failed" else usd, surcharge)
+        self._limits.settle(attempt.id, None if step == "failed" else usd, surcharge)
         self._pricing.learn_from(entry)
         if receipt:
-            self._meter.add_cost(receipt.usd)
+            receipt.add_to(self._meter)
 
     def _first_attempt(self, request: ModelRequest) -> Attempt:
         key: Hashable = request.role
@@ -432,8 +435,8 @@ class Dispatcher:
             key = request.role, request.params["model"], request.api
         route = self._routes.get(key) or self._routes.setdefault(key, self._router.route(request))
         if not isinstance(request, ProgramRequest):
-            request = functions.with_params(request, route.model)
-        attempt = Attempt(request, route, b"", route.longest_reply)
+            request = with_params(request, route.model.params)
+        attempt = Attempt(request.id, request, route, b"", route.longest_reply)
         if route.codec:
             attempt.shape = codecs.shape_of(request)
             attempt.adaptations = route.adaptations.get(attempt.shape, route.presets)
@@ -540,9 +543,9 @@ def _check_whole(request: Request, response: Response) -> None:
         )
 
 
-def _is_cut_by_the_budget(response: ModelResponse, cap: int | None) -> bool:
+def _is_cut_by_the_budget(response: ModelResponse, cap: int) -> bool:
     """A reply that ends well short of our cap met some other limit, as it would with no budget."""
-    if not cap or not isinstance(response, Response):
+    if not isinstance(response, Response):
         return False
     tokens, nearly_all = response.output_tokens, 0.9 * cap - 16
     endings = (codecs.outcome_of(choice.get("finish_reason")) for choice in response.choices)

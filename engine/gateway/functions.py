@@ -1,77 +1,29 @@
 """Calling the user's own code: a model function, an embedder or an effect."""
 
+import asyncio
 import os
 import re
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from copy import deepcopy
 from inspect import isawaitable, iscoroutinefunction
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from simledger.engine.gateway.apis.codec import outcome_of, tool_calls_of
-from simledger.engine.gateway.apis.errors import unfinished
 from simledger.engine.keys import Secrets
-from simledger.engine.models import Model
 from simledger.engine.requests import (
-    OUTPUT_CAPS,
     EffectRequest,
     EffectResponse,
-    EmbeddingResponse,
-    ModelRequest,
-    Request,
-    Response,
-    flat_params,
-    output_cap,
 )
-from simledger.events.encoding import clean_text, encode, plain
+from simledger.engine.threads import shared_thread
+from simledger.events.encoding import encode, plain
 from simledger.events.errors import Stopped
-
-R = TypeVar("R", bound=ModelRequest)
-
-
-def with_params(request: R, model: Model) -> R:
-    """The request with its own copy of the parameters. The call's outrank the model's."""
-    if not request.params and not model.params:
-        return replace(request, params={})
-    defaults = flat_params(model.params)
-    if output_cap(request.params):
-        defaults = {name: value for name, value in defaults.items() if name not in OUTPUT_CAPS}
-    return replace(request, params=deepcopy(defaults | request.params))
-
-
-def response_from(
-    returned: Any, request: ModelRequest, model: Model, secrets: Secrets
-) -> Response | EmbeddingResponse:
-    """What a model function returned, checked and redacted."""
-    if not isinstance(request, Request):
-        return EmbeddingResponse.of(model.name, returned)
-    if isinstance(returned, str):
-        return Response(secrets.redact(clean_text(returned)), model=model.name, role=request.role)
-    if not isinstance(returned, Response):
-        kind = type(returned).__name__
-        raise TypeError(f"it must return the reply's text or a Response, not a {kind}")
-    fields = plain(returned) | {
-        "text": returned.text or "",
-        "tool_calls": returned.tool_calls or (),
-    }
-    response = msgspec.json.decode(secrets.redact(encode(plain(fields)).decode()), type=Response)
-    if (outcome := outcome_of(response.finish_reason)) is None:
-        raise unfinished(response.finish_reason)
-    calls = tool_calls_of(response.tool_calls, request)
-    return replace(response, tool_calls=calls, outcome=outcome, model=model.name, role=request.role)
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
     """The function's result or its error. Even `sys.exit` must not end the gateway's event loop."""
-    import asyncio
-
-    from simledger.engine.threads import shared_thread
-
     if iscoroutinefunction(function):
         try:
             result, error = function(*arguments), None
@@ -87,8 +39,6 @@ async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Base
 
 
 async def _awaited(result: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-    import asyncio
-
     try:
         return await result, None
     except asyncio.CancelledError as cancelled:

@@ -1,6 +1,7 @@
 """Finds the response to each request: in the journal, in this process, or by really asking."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -10,8 +11,8 @@ from msgspec.structs import replace
 
 from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.embedders import LEXICAL, LOCAL_EMBEDDERS
-from simledger.engine.gateway import functions
 from simledger.engine.gateway.apis.errors import TransientFailure, UnknownFailure
+from simledger.engine.gateway.apis.function import response_from
 from simledger.engine.gateway.journal import Entry, Journal, Spent
 from simledger.engine.gateway.reuse import Reuse, check_same
 from simledger.engine.gateway.routing import Router
@@ -28,6 +29,7 @@ from simledger.engine.requests import (
     ModelRequest,
     Request,
     Response,
+    with_params,
 )
 from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, OverBudget, SimledgerError, Stopped, option
@@ -48,9 +50,11 @@ class Gateway:
         """`limits` is a study's limiter, or for a lone run what it has spent so far."""
         self.router, self.meter, self.secrets = router, Meter(), router.secrets()
         self.diagnostics = Diagnostics(folder, self.secrets.redact_message)
+        self.blocked_s = 0.0  # spent waiting for calls
         self.on_tick: Callable[[], None] = lambda: None  # called ten times a second
         self._options, self._rules = router.options, rules
         self._journal, self._limits = Journal(folder), limits
+        self._models = defaultdict(lambda: router.models[DEFAULT_ROLE], router.models)  # by role
         self._reuse = Reuse(self._counted(self._journal.entries()), self._options, self.secrets)
         self.meter.lost = sum(entry.step == "sent" for entry in self._reuse.latest.values())
         self._done: SimpleQueue[Call | None] = SimpleQueue()
@@ -77,26 +81,31 @@ class Gateway:
             self._count_asked(call.request)
             self._dispatch(call)
 
-    def finish(self, call: Call) -> AnyResponse:
-        """Wait for a started call's response."""
-        self.tick()
+    def finish(self, call: Call) -> None:
+        """Wait for a started call's response, or if it is to be made here, make it."""
+        if time.monotonic() >= self._next_tick:
+            self.tick()
         if call.response is None and not call.is_dispatched:
             self.meter.ran_again += 1
-            call.response = self._run_here(call.request, is_counted=True)
+            if self._options.max_calls is not None and isinstance(call.request, Request):
+                self._started_dispatcher().count_inline(call.request, self.tick)
+            call.response = self._run_here(call.request)
         while call.response is None:
             if call.error:
                 raise call.error
             self.next_arrival()
         self._count(call.response)
-        return call.response
 
     def next_arrival(self) -> Call | None:
         """Wait a moment for any call that was sent out, or until `wake` is called."""
         self.tick()
+        began = time.monotonic()
         try:
             return self._done.get(timeout=TICK_S)
         except Empty:
             return None
+        finally:
+            self.blocked_s += time.monotonic() - began
 
     def has_arrivals(self) -> bool:
         return not self._done.empty()
@@ -123,7 +132,7 @@ class Gateway:
             self.meter.ran_again += 1
             is_compared = getattr(logged, "model", None) == RULES and not is_history
         if is_compared:
-            again = self._run_here(request, is_counted=False)
+            again = self._run_here(request)
             check_same(request, logged, again, f"at event {seq}")
 
     def tick(self) -> None:
@@ -162,7 +171,7 @@ class Gateway:
     def _runs_at_its_turn(self, request: Any) -> bool:
         if type(request) is EffectRequest:
             return self._reuse.reruns(request, is_recorded=False)
-        return self._model_of(request).is_inline
+        return self._models[request.role].is_inline
 
     def _with_owner(self, effect: EffectRequest) -> EffectRequest:
         return replace(effect, owner=self._reuse.owner_of(effect))
@@ -179,17 +188,16 @@ class Gateway:
         self._journal.add(Entry(*entry.id, "reused", receipt=entry.receipt, owner=owner))
         return entry
 
-    def _run_here(self, request: Any, *, is_counted: bool) -> AnyResponse:
+    def _run_here(self, request: Any, model: Model | None = None) -> AnyResponse:
         if type(request) is EffectRequest:
             return self._run_effect(request)
-        if is_counted and self._options.max_calls is not None and isinstance(request, Request):
-            self._started_dispatcher().count_inline(request, self.tick)
-        return self._run_model(request, self._model_of(request))
-
-    def _run_model(self, request: ModelRequest, model: Model) -> AnyResponse:
+        model = model or self._models[request.role]
         try:
-            returned = self._call_function(request, model)
-            return functions.response_from(returned, request, model, self.secrets)
+            if model.function and type(request) is Request:
+                returned = model.function(with_params(request, model.params))
+            else:
+                returned = self._call_other(request, model)
+            return response_from(returned, request, model, self.secrets)
         except SimledgerError:
             raise
         except (TransientFailure, UnknownFailure) as failure:
@@ -198,14 +206,12 @@ class Gateway:
         except (Exception, SystemExit) as error:
             raise Stopped(f"The model {model.name} raised an error") from error
 
-    def _call_function(self, request: ModelRequest, model: Model) -> Any:
+    def _call_other(self, request: ModelRequest, model: Model) -> Any:
+        """An embedder, or the rule-based players."""
         if not isinstance(request, Request):
             if embed := model.function or LOCAL_EMBEDDERS.get(model.name):
                 return embed(request.text)
             raise BadInput(f"The embedder is {model.name}. Pass it as embedder=, from Python.")
-        request = functions.with_params(request, model)
-        if model.function:
-            return model.function(request)
         if model.name != RULES:
             raise BadInput(f"The model is {model.name}. Pass it as model=, from Python.")
         if self._rules is None:
@@ -215,7 +221,7 @@ class Gateway:
                 + ", or give it some with @scenario(rules=...)."
             )
         with Streams(lambda: request.seed):  # so that the rules give the same reply again
-            return self._rules(request)
+            return self._rules(with_params(request, model.params))
 
     def _run_effect(self, effect: EffectRequest) -> AnyResponse:
         """Nothing else of the scenario runs meanwhile, so it may share state with the effect."""
@@ -234,11 +240,8 @@ class Gateway:
             check_same(effect, entry.response(), call.response, "before the branch point")
         return call.response
 
-    def _model_of(self, request: ModelRequest) -> Model:
-        return self.router.models.get(request.role) or self.router.models[DEFAULT_ROLE]
-
     def _count_asked(self, request: Any) -> None:
-        if type(request) is not EffectRequest and self._model_of(request).is_plain_function:
+        if type(request) is not EffectRequest and self._models[request.role].is_plain_function:
             self.meter.ran_again += 1
         else:
             self.meter.bought += 1
@@ -251,7 +254,7 @@ class Gateway:
     def _counted(self, entries: Iterable[Entry]) -> Iterable[Entry]:
         for entry in entries:
             if entry.receipt and not entry.receipt.reused_from:
-                self.meter.add_cost(entry.receipt.usd)
+                entry.receipt.add_to(self.meter)
             yield entry
 
 
@@ -263,11 +266,13 @@ class DryGateway(Gateway):
         call.error = OverBudget("Nothing can stand in for this request.")
         request = call.request
         if isinstance(request, Request) and self._rules:
-            call.response = super()._run_model(request, Model(RULES))
+            call.response = self._run_here(request, Model(RULES))
         elif isinstance(request, EmbeddingRequest):
-            call.response = super()._run_model(request, Model(LEXICAL))
+            call.response = self._run_here(request, Model(LEXICAL))
         self._done.put(call)
 
     def _runs_at_its_turn(self, request: Any) -> bool:
-        may_cost = type(request) is not EffectRequest and self._model_of(request).is_plain_function
+        may_cost = (
+            type(request) is not EffectRequest and self._models[request.role].is_plain_function
+        )
         return not may_cost and super()._runs_at_its_turn(request)

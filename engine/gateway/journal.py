@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
+from simledger.engine.options import Meter
 from simledger.engine.requests import RESPONSE_TYPES, AnyResponse, RequestId
 from simledger.events.encoding import encode
 from simledger.events.errors import DamagedLog
@@ -59,7 +60,7 @@ class Surcharge(NamedTuple):
         return Surcharge(*map(max, self, other or self))
 
 
-class Receipt(msgspec.Struct, omit_defaults=True):
+class Receipt(msgspec.Struct, omit_defaults=True, gc=False):
     """What a call cost. `usd` is None when the price or the usage is unknown."""
 
     request: str
@@ -74,6 +75,10 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     lost: int = 0  # earlier attempts that sent no bill, and may have been billed all the same
     lost_usd: float = 0.0  # what a budget counts for those
     reused_from: str | None = None  # the head of another run, if that one paid `usd`
+
+    def add_to(self, meter: Meter) -> None:
+        meter.usd += self.usd or 0.0
+        meter.unpriced += self.usd is None
 
 
 class Costs(msgspec.Struct, frozen=True):
@@ -124,7 +129,7 @@ class _Charged(msgspec.Struct, array_like=True):
     receipts_sha256: str | None = None  # formats 1 and 2 have none
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     """`usd` is what counts against a budget: for a call in flight, the most that it can cost."""
 
     request: str
@@ -225,7 +230,10 @@ class Journal:
 
     def compact(self) -> None:
         """Once the run has finished, and so its log has every reply, keep only the bills."""
-        entries = [msgspec.structs.replace(each, data=_NO_DATA) for each in self.entries()]
+        entries = []
+        for entry in self.entries():
+            entry.data = _NO_DATA  # or every reply would be in memory at once
+            entries.append(entry)
         if any(entry.step in ("sent", "arrived", "reused") for entry in entries):
             if owners := _owners_in(entries):
                 write_atomically(self._path.with_name(OWNERS), [encode(list(owners.items()))])

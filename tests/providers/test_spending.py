@@ -120,12 +120,12 @@ def test_a_cap_of_the_scenarios_own_that_is_too_large_is_not_lifted(serve):
 def test_a_server_that_refuses_our_cap_without_saying_why_is_asked_without_it(serve):
     refusal = error(400, "Invalid request")
     server = serve(lambda request: refusal if request.get("max_tokens", 0) > 8192 else "yes")
-    run = record(server, asking("Hello."), budget=1)
+    run = record(server, asking("Hello."), budget=1, concurrency=1)
     assert run.sql("SELECT reply, adaptations FROM calls") == [{"reply": "yes", "adaptations": []}]
     assert ["max_tokens" in request for request in server.requests] == [True, False]
     server.answer = lambda request: refusal
     with pytest.raises(simledger.Stopped, match="Invalid request"):
-        record(server, asking("Hello."), budget=1)
+        record(server, asking("Hello."), budget=1, concurrency=1)
 
 
 def billing(usage, **fields):
