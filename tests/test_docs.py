@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -89,3 +90,32 @@ def test_the_api_pages_signatures_are_the_real_ones():
     for name, documented in signatures:
         stub = eval(f"lambda {' '.join(documented.split())}: None")
         assert parameters(stub) == parameters(attrgetter(name)(simledger)), name
+
+
+def test_the_architecture_page_names_each_of_the_few_files_that_a_call_enters(serve):
+    entered, is_counting = set(), threading.Event()
+
+    def note(frame, event, argument):
+        module = frame.f_globals.get("__name__", "")
+        if is_counting.is_set() and event == "call" and module.startswith("simledger."):
+            entered.add(module.removeprefix("simledger.").replace(".", "/") + ".py")
+
+    @simledger.scenario
+    async def twice(run):
+        await run.chat("This one sets up the route.", temperature=0)
+        is_counting.set()
+        await run.chat("This one is followed.", temperature=0)
+        is_counting.clear()
+
+    url = serve(lambda request: "Yes.").url
+    threading.setprofile(note)
+    sys.setprofile(note)
+    try:
+        simledger.record(twice, model="gpt-6-luna", base_url=url, budget=5)
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    entered.discard("engine/execute.py")  # it awaits the scenario, so each wake-up passes through
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert 10 < len(entered) <= 18
+    assert [name for name in entered if name not in page] == []

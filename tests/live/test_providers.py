@@ -134,3 +134,23 @@ def test_a_real_tool_call_reaches_its_second_turn(request, monkeypatch):
     assert first["finish_reason"] == "tool_calls"
     assert second["input_tokens"] > first["input_tokens"] + 20
     simledger.replay(run, forecasting)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_a_run_records_resumes_and_replays_through_each_api(llama, api):
+    @scenario
+    async def naming(run):
+        messages = [{"role": "system", "content": "Be brief."}]
+        for thing in ("fruit", "river", "colour"):
+            messages.append({"role": "user", "content": f"Name a {thing}."})
+            messages.append((await run.chat(messages, max_tokens=16, partial=True)).message)
+
+    model = simledger.Model(llama.model, base_url=llama.url, api=api, price=(1, 1))
+    with pytest.raises(simledger.OverBudget):
+        simledger.record(naming, name="a", model=model, max_calls=2, budget=1)
+    run = simledger.resume("a", model=model, max_calls=9)
+    llama.stop()
+    rows = simledger.replay(run).sql("SELECT reply, input_tokens + output_tokens AS n FROM calls")
+    assert len(rows) >= 3 and any(row["reply"] for row in rows)
+    assert run.cost == pytest.approx(sum(row["n"] for row in rows) / 1e6)
+    assert simledger.verify(run)
