@@ -3,9 +3,10 @@
 import os
 import re
 from base64 import b64encode
-from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+import msgspec
 
 from simledger.engine.keys import Secrets
 from simledger.events.errors import BadInput, option
@@ -65,13 +66,15 @@ _HARMLESS_QUERIES = ("api-version",)
 _KEY_IN_PATH = re.compile(r"(?<=/)(?:sk-[\w-]{8,}|(?=[\w-]*\d)[\w-]{32,})(?=/|$)")
 
 
-@dataclass(frozen=True, repr=False)
-class Endpoint:
+class Endpoint(msgspec.Struct, frozen=True):
     url: str  # may hold a secret: show `address`
     query: tuple[tuple[str, str], ...]
     key_variable: str | None
     provider: str | None
     is_sdk_default: bool  # the openai SDK's own variables, such as the organisation, are for it
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.address!r})"
 
     @classmethod
     def of(cls, base_url: str | None, key_variable: str | None, provider: str | None) -> "Endpoint":

@@ -99,12 +99,10 @@ def _ending(run: Recording) -> Check:
 
 def _receipts(run: Recording) -> Check:
     try:
-        receipts = run.all_receipts()
+        missing = run.missing_receipts()
     except DamagedLog as error:
         return Check("receipts", "failed", f"{error} Until then its cost is unknown.")
-    if missing := sum(
-        not each.attempts and each.usd is None and not each.reused_from for each in receipts
-    ):
+    if missing:
         # Receipts with no digest show that they were cut only by being too few.
         is_cut = run.started.format < 3 and len(run.receipts()) < run.spent.calls
         detail = f"{missing:,} paid calls have no receipt, so its cost is unknown"

@@ -123,12 +123,10 @@ class Recording(Log):
 
     def all_receipts(self) -> list[Receipt]:
         """With those of reused replies and lost calls. A missing one has an unknown cost."""
-        tags = LlmCalled.tag, TextEmbedded.tag
+        seqs = self._call_seqs()  # first, since a live run journals a bill before it logs the call
         free = {BY_HAND, *(m.name for m in models_in(self.started).values() if m.is_inline)}
-        # The log is read first, since a live run journals a bill before it logs the call.
-        seqs = [seq for tag in tags for seq in self.seqs(tag)] if not self.is_all_local else []
         found = {(each.request, each.sample): each for each in self._stored_receipts()}
-        if sum(each.attempts > 0 for each in found.values()) >= len(seqs) and self.ending:
+        if self._is_covered_by(found.values()):
             return list(found.values())
         # Before format 3, a fork kept no receipts for the replies that it reused.
         parent = self.started.parent if self.started.format < 3 else None
@@ -141,7 +139,24 @@ class Recording(Log):
                 found[id] = Receipt(*id, attempts=0, reused_from=parent.head if parent else None)
         return list(found.values())
 
-    def _stored_receipts(self) -> list[Receipt]:
+    def missing_receipts(self) -> int:
+        """How many paid calls have none. The usual answer, 0, needs no list of them in memory."""
+        if self._is_covered_by(self._stored_receipts()):
+            return 0
+        return sum(
+            not each.attempts and each.usd is None and not each.reused_from
+            for each in self.all_receipts()
+        )
+
+    def _call_seqs(self) -> list[int]:
+        tags = () if self.is_all_local else (LlmCalled.tag, TextEmbedded.tag)
+        return [seq for tag in tags for seq in self.seqs(tag)]
+
+    def _is_covered_by(self, receipts: Iterable[Receipt]) -> bool:
+        paid = sum(each.attempts > 0 for each in receipts)
+        return bool(self.ending) and paid >= len(self._call_seqs())
+
+    def _stored_receipts(self) -> Iterable[Receipt]:
         return Journal(self.folder).receipts() if self.folder else []
 
     @property

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
-from hashlib import sha256
+from hashlib import file_digest, sha256
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -204,19 +205,21 @@ class Journal:
             return Spent().plus(charged.calls, charged.usd)
         return _bills_in(self.entries())[0]
 
-    def receipts(self) -> list[Receipt]:
+    def receipts(self) -> Iterator[Receipt]:
         """One for each call that was paid for, here or in a parent."""
         if self._path.exists():
-            return _bills_in(self.entries())[1]
+            yield from _bills_in(self.entries())[1]
+            return
         path, charged = self._path.with_name(RECEIPTS), self._charged()
+        if not charged and not path.exists():
+            return
         try:
-            kept = path.read_bytes() if charged or path.exists() else b""
-            receipts = msgspec.json.Decoder(Receipt).decode_lines(kept)
-            if charged and not _agree(charged, kept, receipts):
-                raise ValueError(f"it does not agree with {CHARGED}")
+            with path.open("rb") as file:
+                if charged and not _agree(charged, file):
+                    raise ValueError(f"it does not agree with {CHARGED}")
+                yield from _receipts_in(file)
         except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
             raise self._damaged(RECEIPTS, error) from None
-        return receipts
 
     def owners(self) -> dict[RequestId, str]:
         """Of the effects whose results a fork may keep."""
@@ -295,10 +298,16 @@ def _owners_in(entries: Iterable[Entry]) -> dict[RequestId, str]:
     return {entry.id: entry.owner for entry in entries if entry.owner is not None}
 
 
-def _agree(charged: _Charged, content: bytes, receipts: list[Receipt]) -> bool:
+def _receipts_in(file: BufferedReader) -> Iterator[Receipt]:
+    file.seek(0)
+    return map(msgspec.json.Decoder(Receipt).decode, filter(bytes.strip, file))
+
+
+def _agree(charged: _Charged, file: BufferedReader) -> bool:
     if charged.receipts_sha256:
-        return sha256(content).hexdigest() == charged.receipts_sha256
+        return file_digest(file, sha256).hexdigest() == charged.receipts_sha256
     # With no digest, only the total can be compared, and only if every call has its own receipt.
+    receipts = list(_receipts_in(file))
     total = Costs.of(receipts).bought
     return len(receipts) != charged.calls or total is None or math.isclose(total, charged.usd)
 
