@@ -64,6 +64,8 @@ state = api.state
 why = questions.why
 diff = api.diff
 what_if = questions.what_if
+trace = questions.trace
+bisect = questions.bisect
 pack = api.pack
 sql = api.sql
 label = labelling.label
@@ -134,6 +136,7 @@ __all__ = [
     "Verdict",
     "Wealth",
     "actor",
+    "bisect",
     "diff",
     "emit",
     "estimate",
@@ -158,6 +161,7 @@ __all__ = [
     "state",
     "sweep",
     "text_diff",
+    "trace",
     "transfer",
     "verify",
     "verify_study",

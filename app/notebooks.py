@@ -11,9 +11,12 @@ from simledger.replay.comparison import Comparison, WhatIf
 from simledger.replay.differences import flattened
 from simledger.replay.explanation import Explanation
 from simledger.replay.recording import Recording
+from simledger.replay.tracing import Trace
 from simledger.reporting.values import brief
 from simledger.studies.audit import StudyAudit
+from simledger.studies.bisection import Bisection
 from simledger.studies.documents import markdown
+from simledger.studies.edits import PooledEffects
 from simledger.studies.study import Study
 from simledger.studies.what_ifs import Effect, Effects
 
@@ -33,6 +36,7 @@ def install() -> None:
         Effect: _effect,
         Effects: lambda effects: _effects(effects) + _tag("p", effects.note),
         Labels: _labels,
+        **dict.fromkeys((Trace, Bisection, PooledEffects), _findings),
     }
     for kind, display in displays.items():
         kind._repr_html_ = _inert(display)
@@ -118,6 +122,10 @@ def _effect(effect: Effect) -> str:
 
 def _effects(effects: Effects) -> str:
     return _tag("b", effects.title) + _table(effects.table())
+
+
+def _findings(findings: Bisection | PooledEffects | Trace) -> str:
+    return _tag("b", findings.title) + _table(findings.table()) + _tag("p", findings.note)
 
 
 def _labels(labels: Labels) -> str:

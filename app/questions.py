@@ -1,22 +1,28 @@
-"""`why` and `what_if`: what led to an event, and what would have come of another choice."""
+"""What led to an event, what would have come of another choice, and which call decided."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace as replace_fields
+from difflib import get_close_matches
 from typing import Any
 
 import msgspec
 
-from simledger.api import code_of, diff, fork, load, models_by_role, store_beside
+from simledger.api import code_of, diff, fork, models_by_role, store_beside
 from simledger.definition import Scenario
 from simledger.engine.gateway import Router
 from simledger.engine.models import (
     Embedder,
+    GivenModel,
     Models,
     models_in,
 )
 from simledger.engine.options import Options
 from simledger.events import errors
+from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, Diverged, option
+from simledger.events.event import Event
+from simledger.events.shared import EditProposed
+from simledger.projections.flows import Flows
 from simledger.registry import (
     Runnable,
     ScenarioName,
@@ -27,42 +33,96 @@ from simledger.registry import (
 from simledger.replay import runner
 from simledger.replay.comparison import WhatIf, check_same_answers
 from simledger.replay.decisions import decision_behind, reversal_of
-from simledger.replay.explanation import Explanation, Section
+from simledger.replay.explanation import Explainer, Explanation, Section
 from simledger.replay.folders import Metadata
 from simledger.replay.planning import job_of
 from simledger.replay.recording import Recording
-from simledger.replay.store import RunName, StorePath
+from simledger.replay.store import RunName, Store, StorePath
+from simledger.replay.tracing import Trace, agent_or_seq, trace_in
 from simledger.replay.why import explain, seq_of
+from simledger.replay.why_flows import explain_actor, quotes_of
 from simledger.sources import refuse_while_loading
+from simledger.studies.bisection import CONTINUATIONS, Bisector
+from simledger.studies.edits import PooledWhatIf, ReplyEdit
 from simledger.studies.estimating import estimate_plan
 from simledger.studies.measures import Measures
+from simledger.studies.samples import Sampling, check_can_be_sampled, check_finished
+from simledger.studies.study import Study, open_run_or_study
 from simledger.studies.sweeping import run_plan
 from simledger.studies.what_ifs import Effects, plan_what_if
 
 
 def why(
-    run: RunName,
+    run: RunName | Study,
     subject: int | str,
     *,
     scenario: ScenarioName | None = None,
     store: StorePath = None,
 ) -> Explanation:
-    """Explain an event, by its seq or by the id of an edit or an agent."""
-    recorded = load(run, store=store)
+    """Explain an event, by its seq or by the id of an edit. Or explain what an agent did."""
+    recorded, subject = _one_run(open_run_or_study(run, store)), agent_or_seq(subject)
     found, why_not = available_scenario(recorded, scenario)
-    explanation = explain(recorded, seq_of(recorded, subject), found.explanations if found else {})
+    explanation = _explain(recorded, subject, found.explanations if found else {})
     if why_not is None:
         return explanation
     skipped = Section("Skipped", "The scenario's own explanations were not used. " + why_not)
-    return msgspec.structs.replace(explanation, sections=[*explanation.sections, skipped])
+    return _with_sections(explanation, [skipped])
+
+
+def _explain(
+    run: Recording, subject: int | str, explainers: Mapping[type[Event], Explainer]
+) -> Explanation:
+    try:
+        seq = seq_of(run, subject, is_name=isinstance(subject, str))
+    except BadInput as error:
+        if isinstance(subject, int):
+            raise
+        flows = Flows(run)
+        if of_actor := explain_actor(run, flows, subject):
+            return of_actor
+        if near := get_close_matches(subject, set(filter(None, flows.actors.values())), n=1):
+            raise BadInput(f"{error} Or did you mean the agent {near[0]!r}?") from None
+        raise
+    if run.is_a(seq, LlmCalled):
+        flows = Flows(run, until=seq)
+        explanation = explain(run, seq, explainers, flows.actors[seq])
+        return _with_sections(explanation, quotes_of(flows, seq))
+    explanation = explain(run, seq, explainers)
+    if isinstance(subject, str) and not run.is_a(seq, EditProposed):
+        of_actor = explain_actor(run, Flows(run), subject)
+        return _with_sections(explanation, of_actor.sections if of_actor else ())
+    return explanation
+
+
+def _with_sections(explanation: Explanation, more: Sequence[Section]) -> Explanation:
+    return msgspec.structs.replace(explanation, sections=[*explanation.sections, *more])
+
+
+def trace(
+    run: RunName,
+    to: int | str,
+    *,
+    from_: int | str | None = None,
+    text: str | None = None,
+    label: str | Mapping[str, str] | None = None,
+    store: StorePath = None,
+) -> Trace:
+    """The earliest path of quotations and causes to an agent or a call, and how many others.
+
+    `text` is a regular expression that each step's words must match. `label` is "NAME=VALUE".
+    """
+    return trace_in(_one_run(open_run_or_study(run, store)), to, from_, text, label)
 
 
 def what_if(
-    run: RunName,
+    run: RunName | Study,
     subject: int | str | None = None,
     *,
     samples: int | None = None,
     reply: str | None = None,
+    where: str | None = None,
+    replace: Sequence[str] | None = None,
+    append: str | None = None,
     measure: Measures | None = None,
     name: str | None = None,
     scenario: ScenarioName | None = None,
@@ -79,28 +139,44 @@ def what_if(
 
     Alone, it forks once and gives a `WhatIf`. With `samples`, it continues the run that often in
     both ways, and gives `Effects`; with no subject, those of every adoption on one `measure`.
+    With `where`, it edits each reply that the condition picks in a run or a study, by `replace`
+    (the old text and the new) or `append`, and gives `PooledEffects`.
     `dry_run` gives the estimate of a fork or a study instead.
     """
     refuse_while_loading()
-    parent, runs = load(run, store=store), store_beside(run, store)
-    if parent.ending != "finished":
-        raise BadInput(f"{parent.name} has not finished, so it has no results to compare with.")
-    if samples is not None:
-        if parent.started.is_program:
+    asked = open_run_or_study(run, store, scenario)
+    runs = _store_for(asked if run is asked else None, store)
+    if (where, replace, append) != (None, None, None):
+        if where is None or subject is not None or reply is not None:
             raise BadInput(
-                f"{parent.name} is a recorded program, whose random draws cannot be seeded anew "
-                "from one event on. Leave out "
-                + option("samples")
-                + ", for one alternative history."
+                "To edit replies, pick them with "
+                + option("where", blank="SQL")
+                + ", and give no subject and no "
+                + option("reply")
+                + "."
             )
-        found, progress = scenario_of(parent, scenario), options.pop("progress", None)
-        given, parent = Options(**options), with_projections(parent, found)
-        chosen = (subject, reply, samples, measure, models_by_role(model, embedder), name)
-        given = replace(given, prices={**(parent.metadata or Metadata()).prices, **given.prices})
-        plan = plan_what_if(parent, found, *chosen, given, is_dry_run=dry_run)
+        edit, parents = ReplyEdit(where, replace, append), _runs_of(asked)
+        progress = options.pop("progress", None)
+        sampling = _sampling(parents, scenario, models_by_role(model, embedder), options, dry_run)
+        parents = [with_projections(each, sampling.scenario) for each in parents]
+        pooled = PooledWhatIf(asked.name, parents, edit)
+        plan = pooled.plan(samples, measure, name, sampling)
         if dry_run:
-            return estimate_plan(plan, runs, given, workers, False)
-        return Effects.of(run_plan(plan, runs, given, workers, cluster, False, progress))
+            return estimate_plan(plan, runs, sampling.options, workers, False)
+        study = run_plan(plan, runs, sampling.options, workers, cluster, False, progress)
+        return pooled.effects(study)
+    parent = _one_run(asked, ", or edit its replies with " + option("where", blank="SQL"))
+    if samples is not None:
+        alone = " Leave out " + option("samples") + ", for one alternative history."
+        check_can_be_sampled(parent, alone)
+        progress = options.pop("progress", None)
+        sampling = _sampling([parent], scenario, models_by_role(model, embedder), options, dry_run)
+        parent = with_projections(parent, sampling.scenario)
+        plan = plan_what_if(parent, subject, reply, samples, measure, name, sampling)
+        if dry_run:
+            return estimate_plan(plan, runs, sampling.options, workers, False)
+        return Effects.of(run_plan(plan, runs, sampling.options, workers, cluster, False, progress))
+    check_finished(parent)
     if subject is None or measure is not None:
         raise BadInput(
             "One fork cannot rank or measure. Give a subject alone, or add "
@@ -129,9 +205,82 @@ def what_if(
     check_same_answers(parent, other)
     # After the fork, which must find any state that the effects keep just as the parent did.
     if not parent.started.is_program:
-        given = replace(Options(**options), max_calls=None, budget=None)
+        given = replace_fields(Options(**options), max_calls=None, budget=None)
         _check_unchanged(parent, code, Router(models_in(parent.started), given))
     return WhatIf.of(reversal_of(parent, seq, reply), other, diff(parent, other, scenario=scenario))
+
+
+def bisect(
+    run: RunName,
+    measure: Measures | None = None,
+    *,
+    continuations: int = CONTINUATIONS,
+    name: str | None = None,
+    scenario: ScenarioName | None = None,
+    model: Models | None = None,
+    embedder: Embedder | None = None,
+    workers: int | None = None,
+    cluster: Any = None,
+    dry_run: bool = False,
+    store: StorePath = None,
+    **options: Any,
+) -> Any:
+    """Find the calls that decided `measure`, by continuing the run at most `continuations` times.
+
+    Gives a `Bisection`, or with `dry_run` an estimate of the most that it would cost.
+    """
+    refuse_while_loading()
+    parent, progress = _one_run(open_run_or_study(run, store)), options.pop("progress", None)
+    check_can_be_sampled(parent)
+    sampling = _sampling([parent], scenario, models_by_role(model, embedder), options, dry_run)
+    parent, runs = with_projections(parent, sampling.scenario), store_beside(run, store)
+    bisector = Bisector(parent, measure, continuations, name, sampling, runs)
+    if dry_run:
+        return bisector.estimate()
+    _check_unchanged(parent, sampling.scenario, None)
+    return bisector.search(workers, cluster, progress)
+
+
+def _store_for(opened: Recording | Study | None, store: StorePath) -> Store:
+    """Samples go beside a run or a study that was given as an object, unless a store is named."""
+    if isinstance(opened, Study) and store is None:
+        return opened.folder.store
+    return store_beside(opened, store) if isinstance(opened, Recording) else Store(store)
+
+
+def _one_run(asked: Recording | Study, otherwise: str = "") -> Recording:
+    if isinstance(asked, Study):
+        example = asked.manifest.cells[0].run
+        raise BadInput(
+            f"{asked.name} is a study. Name one run, such as {example}" + otherwise + "."
+        )
+    return asked
+
+
+def _runs_of(asked: Recording | Study) -> list[Recording]:
+    if isinstance(asked, Study) and asked.status != "finished":
+        raise BadInput(
+            f"Some cells of {asked.name} have not finished, and the others may not stand for them. "
+            "Finish it with " + errors.command("sweep") + "."
+        )
+    runs = asked.finished_runs() if isinstance(asked, Study) else [asked]
+    for each in runs:
+        check_can_be_sampled(each)
+    return runs
+
+
+def _sampling(
+    runs: Sequence[Recording],
+    scenario: ScenarioName | None,
+    models: Mapping[str, GivenModel | Embedder],
+    options: dict[str, Any],
+    is_dry_run: bool,
+) -> Sampling:
+    given, prices = Options(**options), dict[str, Any]()
+    for run in runs:
+        prices |= (run.metadata or Metadata()).prices
+    given = replace_fields(given, prices={**prices, **given.prices})
+    return Sampling(scenario_of(runs[0], scenario), models, given, is_dry_run)
 
 
 def _check_unchanged(parent: Recording, code: Runnable, router: Router | None) -> None:

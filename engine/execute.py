@@ -19,7 +19,7 @@ import msgspec
 
 from simledger.engine import config
 from simledger.engine.gateway import Gateway
-from simledger.engine.global_random import Streams, is_library
+from simledger.engine.global_random import Generators, Streams, is_library
 from simledger.engine.isolation import Isolation
 from simledger.engine.models import ModelFunction
 from simledger.engine.ordering import ResponseQueue
@@ -156,6 +156,9 @@ class ScenarioJob(Job):
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
         started, began = self.started, time.monotonic()
         streams = Streams(lambda: started.seed)
+        # Before format 3, a sample left the scenario's own generators as they were.
+        if started.reseeds and (started.format > 2 or self.is_fork_check):
+            streams.generators = Generators()
         isolation = Isolation(
             # Format 1 did not seed global randomness. A fork does, so its check must too.
             streams if started.format > 1 or self.is_fork_check else None,

@@ -8,6 +8,8 @@ A recorded program loads this file by itself, so it imports only the standard li
 
 from __future__ import annotations
 
+import gc
+import json
 import random
 import sys
 import sysconfig
@@ -18,7 +20,10 @@ from contextvars import ContextVar
 from functools import cache, cached_property
 from hashlib import sha256
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
 
 current: ContextVar[Streams | None] = ContextVar("streams", default=None)
 
@@ -30,10 +35,20 @@ def derive_seed(seed: int, name: str) -> int:
     return int.from_bytes(sha256(f"{seed}/{name}".encode(errors="replace")).digest()[:16], "big")
 
 
+def unwatched(function: Callable[..., T], *arguments: Any) -> T:
+    """Make or seed a generator of our own, which `Generators` must leave alone."""
+    token = current.set(None)
+    try:
+        return function(*arguments)
+    finally:
+        current.reset(token)
+
+
 class Streams:
     """Stand-ins for the global generators. As a context manager, it makes itself current."""
 
     seeded: frozenset[str] = frozenset()
+    generators: Generators | None = None  # only a what-if's sample needs to know them
 
     def __init__(self, seed: Callable[[], int]) -> None:
         self._seed = seed  # most uses never draw, so it is worked out only on demand
@@ -53,15 +68,17 @@ class Streams:
         for generator in ("python", "numpy"):
             vars(self).pop(generator, None)
         self._seed = lambda: seed
+        if self.generators:
+            self.generators.reseed(seed)
 
     @cached_property
     def python(self) -> random.Random:
-        return random.Random(derive_seed(self._seed(), "(random)"))
+        return unwatched(random.Random, derive_seed(self._seed(), "(random)"))
 
     @cached_property
     def numpy(self) -> Any:
         state = sys.modules["numpy.random"].RandomState
-        return state(derive_seed(self._seed(), "(numpy)") % 2**32)
+        return unwatched(state, derive_seed(self._seed(), "(numpy)") % 2**32)
 
     @cached_property
     def _counts(self) -> Counter[str]:
@@ -74,6 +91,75 @@ class Streams:
         place = frame.f_code.co_name if frame else ""
         self._counts[place] += 1
         return derive_seed(self._seed(), f"(entropy)/{place}/{self._counts[place]}")
+
+
+class Generators:
+    """The generators that a run's own code makes, so that a sample can have them draw afresh.
+
+    A new seed derives from the sample's seed and the generator's state. So it does not depend on
+    what else is alive, and two generators that would have drawn alike still do.
+    """
+
+    def __init__(self) -> None:
+        self._seed: int | None = None
+        self._python: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
+        self._numpy_locks: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._seeds_by_start: dict[str, int | None] = {}
+
+    def seed_for(self, start: str) -> int | None:
+        """Code such as `Random(run.seed + round)` would draw the same in every sample.
+
+        A seed that was in use before the change needs no other, since the code may be working
+        something out again from it.
+        """
+        seed = self._seeds_by_start.setdefault(start, self._seed)
+        return None if seed is None else derive_seed(seed, start)
+
+    def note_seeded(self, generator: Any) -> None:
+        if isinstance(generator, random.Random):
+            self._python[id(generator)] = generator
+        is_kept = getattr(generator, "keeps_its_seed", False)
+        if not is_kept and (seed := self.seed_for(_state_of(generator))) is not None:
+            _seed_with(generator, seed)
+
+    def note_numpy_lock(self, lock: Any) -> Any:
+        """Each of numpy's generators makes a lock, by which it is known later."""
+        self._numpy_locks[id(lock)] = lock
+        return lock
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+        for generator in [*self._python.values(), *self._of_numpy()]:
+            _seed_with(generator, derive_seed(seed, _state_of(generator)))
+
+    def _of_numpy(self) -> list[Any]:
+        if not self._numpy_locks:
+            return []
+        numpy, found = sys.modules["numpy.random"], {}
+        kinds = {*numpy.BitGenerator.__subclasses__(), numpy.RandomState}
+        for each in [each for each in gc.get_objects() if type(each) in kinds]:
+            # A RandomState keeps a spare normal draw, so it is seeded in place of its source.
+            is_legacy = type(each) is numpy.RandomState
+            lock = id(getattr(getattr(each, "_bit_generator", each), "lock", None))
+            if lock in self._numpy_locks and (is_legacy or lock not in found):
+                found[lock] = each
+        return list(found.values())
+
+
+def _state_of(generator: Any) -> str:
+    if isinstance(generator, random.Random):
+        return sha256(repr(random.Random.getstate(generator)).encode()).hexdigest()
+    state = getattr(generator, "_bit_generator", generator).state
+    return sha256(json.dumps(state, default=lambda part: part.tolist()).encode()).hexdigest()
+
+
+def _seed_with(generator: Any, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        unwatched(random.Random.seed, generator, seed)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(unwatched(type(generator._bit_generator), seed).state)
+    else:
+        generator.state = unwatched(type(generator), seed).state
 
 
 class _Wrapper:
@@ -167,7 +253,10 @@ def _wrap_methods(module: Any, generator: object, stand_in: str, **aliases: str)
                 if not keywords and all(argument is None for argument in arguments):
                     arguments = (streams.entropy(sys._getframe()) % 2**32,)
                 streams.seeded |= {stand_in}
-            return getattr(getattr(streams, stand_in), name)(*arguments, **keywords)
+            result = getattr(getattr(streams, stand_in), name)(*arguments, **keywords)
+            if streams.generators and (stand_in, name) == ("numpy", "seed"):
+                streams.generators.note_seeded(streams.numpy)
+            return result
 
         return call
 
@@ -190,6 +279,8 @@ def _wrap_standard_library() -> None:
         if a is None and streams and not _is_called_by(frame, "tempfile"):
             a = streams.entropy(frame)
         seed(self, a, version)
+        if a is not None and streams and streams.generators:
+            streams.generators.note_seeded(self)
 
     generator: Any = random.Random
     generator.seed = seed_from_streams
@@ -200,6 +291,25 @@ def _wrap_numpy(module: Any) -> None:
     _wrap_methods(module, module.mtrand._rand, "numpy", **aliases)
     # Every numpy generator that is made without a seed gets one from this function.
     _wrap(module.bit_generator, "randbits", lambda s, bits: s.entropy(sys._getframe()) % 2**bits)
+    _watch_numpy(module.bit_generator)
+
+
+def _watch_numpy(module: Any) -> None:
+    """Its constructors cannot be wrapped, but they look these two names up each time."""
+    lock_name = "RLock" if hasattr(module, "RLock") else "Lock"
+    new_lock, seed_words = getattr(module, lock_name), module._coerce_to_uint32_array
+
+    def watched_lock() -> Any:
+        generators = getattr(current.get(), "generators", None)
+        return generators.note_numpy_lock(new_lock()) if generators else new_lock()
+
+    def watched_words(seed: Any) -> Any:
+        words, generators = unwatched(seed_words, seed), getattr(current.get(), "generators", None)
+        other = generators.seed_for(str(words.tolist())) if generators and len(words) else None
+        return words if other is None else seed_words(other)
+
+    setattr(module, lock_name, watched_lock)
+    module._coerce_to_uint32_array = watched_words
 
 
 def _is_called_by(frame: FrameType, module: str) -> bool:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from simledger.engine.calls import Prompt, Prompts, UnusableMonitor, call_event
 from simledger.engine.gateway import Gateway
-from simledger.engine.global_random import Streams, derive_seed
+from simledger.engine.global_random import Streams, derive_seed, unwatched
 from simledger.engine.keys import without_credentials
 from simledger.engine.random import Stream
 from simledger.engine.replies import (
@@ -112,7 +112,7 @@ class Run:
         """In place, since the scenario may hold its streams."""
         self._stream_seed = seed
         for name, stream in self._streams.items():
-            stream.seed(derive_seed(seed, name))
+            unwatched(stream.seed, derive_seed(seed, name))
         global_streams.restart(seed)
 
     def emit(self, event: E, *, actor: str | None = None, causes: Causes = ()) -> Record[E]:
@@ -126,7 +126,7 @@ class Run:
     def random(self, name: str) -> Stream:
         """A stream that continues from call to call, and derives from the seed and `name`."""
         if name not in self._streams:
-            self._streams[name] = Stream(derive_seed(self._stream_seed, name))
+            self._streams[name] = unwatched(Stream, derive_seed(self._stream_seed, name))
         return self._streams[name]
 
     async def gather(self, *branches: Awaitable[T]) -> list[T]:

@@ -26,6 +26,7 @@ from simledger.events.errors import BadInput, joined, unknown
 from simledger.events.log import Log
 from simledger.events.shapes import shape_of_values
 from simledger.projections import json_checks, views
+from simledger.projections.flows import Flows
 from simledger.projections.rows import Cursor
 from simledger.projections.views import literal, quoted, sql_type
 
@@ -38,6 +39,10 @@ _EVENT_COLUMNS = {
     "causes": ["int"],
     "data": "json",
     "hash": "str",
+}
+_LINK_COLUMNS = {
+    **{"run": "str", "source": "int", "target": "int", "source_actor": "str"},
+    **{"target_actor": "str", "text_id": "int", "kind": "str", "candidates": ["int"]},
 }
 
 
@@ -75,9 +80,11 @@ class Database:
         )
         with suppress(duckdb.InvalidInputException):  # Jupyter without ipywidgets has no bar
             self.connection.execute("SET enable_progress_bar = false")
+        self.connection.execute("ATTACH ':memory:' AS staged")
         self._unbuilt: dict[str, Callable[[], None]] = {
             "events": self._build_events,
             "calls": self._build_calls,
+            "flows": self._build_flows,
             **{name: partial(self._build_table, name, table) for name, table in tables.items()},
         }
         for name, typed in views.typed_views(logs, taken=set(self._unbuilt)).items():
@@ -200,7 +207,6 @@ class Database:
         cached = {log: file for log in self._logs if (file := self._parquet_of(log))}
         lines = (line for log in self._logs if log not in cached for line in _named_lines(log))
         source = self._staged("events", lines, _EVENT_COLUMNS)
-        self.connection.execute("ATTACH ':memory:' AS staged")
         self.connection.execute(f"CREATE TABLE staged.uncached AS FROM {source}")
         union = "FROM staged.uncached"
         if cached:  # DuckDB takes every path for a pattern, and key=value in one for a column
@@ -211,7 +217,28 @@ class Database:
     def _build_calls(self) -> None:
         self.build(["events", "receipts"])
         self.connection.create_function("prompt_text", self._prompts.text)
-        self.connection.execute(f"CREATE VIEW calls AS {views.CALLS}")
+        speakers, speaker = views.Speakers(self._logs), "NULL"
+        if speakers.programs:
+            self.connection.create_function("speaker_of", speakers.name)
+            speaker = "nullif(speaker_of(run, seq), '')"
+        self.connection.execute(f"CREATE VIEW calls AS {views.CALLS.format(speaker=speaker)}")
+
+    def _build_flows(self) -> None:
+        ids: dict[str | None, int] = {}
+        logs = self._logs if "flows" in self._sql else ()  # a list of views needs only the columns
+
+        def links() -> Iterator[bytes]:
+            for log in logs:
+                for flow in Flows(log):
+                    row = log.name, *flow[:4], ids.setdefault(flow.text, len(ids)), *flow[5:]
+                    yield encode(dict(zip(_LINK_COLUMNS, row, strict=True))) + b"\n"
+
+        source = self._staged("flows/links", links(), _LINK_COLUMNS)
+        self.connection.execute(f"CREATE TABLE staged.links AS FROM {source}")
+        texts = (encode({"text_id": id, "text": text}) + b"\n" for text, id in ids.items())
+        source = self._staged("flows/texts", texts, {"text_id": "int", "text": "str"})
+        self.connection.execute(f"CREATE TABLE staged.texts AS FROM {source}")
+        self.connection.execute(f"CREATE VIEW flows AS {views.FLOWS}")
 
     def _build_typed(self, name: str, typed: views.TypedView) -> None:
         self.build(["events"])

@@ -15,12 +15,13 @@ from simledger.events.encoding import encode, text_of
 from simledger.events.event import Record
 from simledger.events.log import Log
 from simledger.events.shapes import common_shape, shape_of
+from simledger.projections.conversations import Conversations
 
 _SQL_TYPES = {"int": "BIGINT", "float": "DOUBLE", "str": "VARCHAR", "bool": "BOOLEAN"}
 _ENVELOPE = ("run", "seq", "actor", "causes")
 
 CALLS = """
-SELECT run, seq, actor, causes,
+SELECT run, seq, coalesce(actor, {speaker}) AS actor, causes,
     coalesce(data ->> 'role', 'default') AS role,
     data ->> 'model' AS model,
     prompt_text(run, (data -> 'prompt')::BIGINT) AS prompt,
@@ -30,7 +31,7 @@ SELECT run, seq, actor, causes,
     (data -> 'output_tokens')::BIGINT AS output_tokens,
     cost,
     latency_s,
-    coalesce(data -> 'params', '{}') AS params,
+    coalesce(data -> 'params', '{{}}') AS params,
     coalesce(data -> 'tool_calls', '[]') AS tool_calls,
     data ->> 'reasoning' AS reasoning,
     (data -> 'reasoning_tokens')::BIGINT AS reasoning_tokens,
@@ -39,11 +40,18 @@ SELECT run, seq, actor, causes,
     data ->> 'served_model' AS served_model,
     adaptations,
     CASE WHEN (data -> 'choices') IS NULL THEN [data ->> 'text']
-        ELSE data ->> '$.choices[*].text' END AS choices
+        ELSE data ->> '$.choices[*].text' END AS choices,
+    CASE WHEN events.actor IS NOT NULL THEN coalesce(data -> 'http' ->> 'actor_from', 'declared')
+        WHEN {speaker} IS NOT NULL THEN 'conversation' END AS actor_from
 FROM (
     SELECT *, data ->> 'request' AS request, (data -> 'sample')::BIGINT AS sample
     FROM events WHERE type = 'llm.called'
-) LEFT JOIN receipts USING (run, request, sample)
+) AS events LEFT JOIN receipts USING (run, request, sample)
+"""
+# A long chat quotes each reply many times over, so the texts are stored apart.
+FLOWS = """
+SELECT run, source, target, source_actor, target_actor, text, kind, candidates
+FROM staged.links LEFT JOIN staged.texts USING (text_id)
 """
 
 
@@ -144,6 +152,22 @@ def _core_defaults() -> dict[tuple[str, str], str]:
             if default not in (None, msgspec.NODEFAULT):
                 defaults[tag, each.name] = encode(default).decode()
     return defaults
+
+
+class Speakers:
+    """Works out a program's conversations only if a query asks who spoke."""
+
+    def __init__(self, logs: Iterable[Log]) -> None:
+        self.programs = {log.name: log for log in logs if log.started.is_program}
+        self._names: dict[str, dict[int, str]] = {}
+        self._lock = threading.Lock()
+
+    def name(self, run: str, seq: int) -> str:
+        """Empty if there is no evidence."""
+        with self._lock:
+            if run not in self._names and run in self.programs:
+                self._names[run] = Conversations(self.programs[run]).speakers()
+        return self._names.get(run, {}).get(seq, "")
 
 
 class PromptTexts:

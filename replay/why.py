@@ -27,9 +27,9 @@ _MAX_CAUSES = 200
 _MAX_SUMMARY_LENGTH = 120
 
 
-def seq_of(run: Recording, subject: int | str) -> int:
+def seq_of(run: Recording, subject: int | str, *, is_name: bool = False) -> int:
     """A number is a seq. Anything else names an edit, an agent's birth or a decision."""
-    if isinstance(subject, int) or subject.removeprefix("-").isdecimal():
+    if isinstance(subject, int) or (subject.removeprefix("-").isdecimal() and not is_name):
         return next(run.read([int(subject)])).seq
     ids = [(record.data.edit, record.seq) for record in run.events(EditProposed)]
     ids += [(record.data.agent, record.seq) for record in run.events(AgentBorn)]
@@ -46,7 +46,13 @@ def seq_of(run: Recording, subject: int | str) -> int:
     return seqs[0]
 
 
-def explain(run: Recording, seq: int, explainers: Mapping[type[Event], Explainer]) -> Explanation:
+def explain(
+    run: Recording,
+    seq: int,
+    explainers: Mapping[type[Event], Explainer],
+    speaker: str | None = None,
+) -> Explanation:
+    """`speaker` is who made the call at `seq`, where the log itself does not say."""
     event = run[seq]
     for kind, explainer in explainers.items():
         if kind.tag == event.type:
@@ -58,7 +64,7 @@ def explain(run: Recording, seq: int, explainers: Mapping[type[Event], Explainer
         verdict = f"Edit {proposal.data.edit} was proposed, and no gate has decided on it."
         return Explanation(seq, verdict, [proposal_section(run, proposal)])
     if event.type == LlmCalled.tag:
-        return _explain_call(run, run.get(seq, LlmCalled))
+        return _explain_call(run, run.get(seq, LlmCalled), event.actor or speaker)
     fields = [{"field": name, "value": value} for name, value in event.data.items()]
     return Explanation(
         seq, _in_words(run, event), [Section("Event", rows=fields), *causes_of(run, event)]
@@ -111,11 +117,11 @@ def _because(reason: str) -> str:
     return f" ({reason})" if reason else ""
 
 
-def _explain_call(run: Recording, record: Record[LlmCalled]) -> Explanation:
+def _explain_call(run: Recording, record: Record[LlmCalled], speaker: str | None) -> Explanation:
     call = record.data
     turns = [Section(str(m["role"]), quote=text_of(m)) for m in run.conversation(record.seq)]
     tools = [dict(tool.get("function", tool)) for tool in call.tool_calls]
     reply = Section("Reply", quote=call.text, rows=tools, seqs=[record.seq])
-    asker = record.actor or ("The program" if run.started.is_program else "The scenario")
+    asker = speaker or ("The program" if run.started.is_program else "The scenario")
     verdict = f"{asker} asked {call.model}, and the reply was {call.outcome}."
     return Explanation(record.seq, verdict, [*turns, reply, *causes_of(run, record)])

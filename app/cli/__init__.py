@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from simledger.cli import asking, auditing, demo, reading, running, studying, viewing
+from simledger.cli import asking, auditing, demo, reading, running, studying, tracing, viewing
 from simledger.cli.terminal import printable
 from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.execute import place_of
@@ -17,7 +17,7 @@ from simledger.engine.keys import Secrets
 from simledger.events.errors import SimledgerError, message_of
 from simledger.wording import with_flags
 
-_RUN_SCENARIO_CODE = {"run", "resume", "fork", "replay", "sweep", "why"}
+_RUN_SCENARIO_CODE = {"run", "resume", "fork", "replay", "sweep", "why", "bisect"}
 
 app = typer.Typer(
     help="Record, replay, query and audit societies of LLM agents. Start with `simledger demo`.",
@@ -58,6 +58,8 @@ for command in (
     auditing.replay,
     auditing.verify,
     asking.why,
+    tracing.trace,
+    tracing.bisect,
     auditing.label,
     auditing.diff,
     reading.sql,

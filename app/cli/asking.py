@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from typer import Argument, Exit, Option
 
-from simledger import api, questions
+from simledger import questions
 from simledger.cli import options as flags
 from simledger.cli.displays import (
     say_effects,
@@ -14,13 +14,15 @@ from simledger.cli.displays import (
     say_what_if,
 )
 from simledger.cli.options import Format, models_from
-from simledger.cli.study_displays import StudyFormat, say_estimate
+from simledger.cli.study_displays import StudyFormat, say_estimate, say_findings
 from simledger.cli.studying import study_progress
 from simledger.cli.terminal import progress, say_json, stderr_if_program
 from simledger.events.errors import BadInput
 from simledger.replay.explanation import Explanation
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.store import Store
+from simledger.studies import open_run_or_study
+from simledger.studies.edits import PooledEffects
 from simledger.studies.estimating import Estimate
 from simledger.studies.what_ifs import Effects
 
@@ -43,6 +45,16 @@ def why(
     reply: Annotated[
         str | None, Option(metavar="TEXT", help="What the call should have said instead.")
     ] = None,
+    where: Annotated[
+        str | None,
+        Option(metavar="SQL", help="Edit each reply that this condition on `calls` picks."),
+    ] = None,
+    replace: Annotated[
+        tuple[str, str] | None, Option(metavar="OLD NEW", help="With --where: replace this text.")
+    ] = None,
+    append: Annotated[
+        str | None, Option(metavar="TEXT", help="With --where: add this text at the end.")
+    ] = None,
     measure: Annotated[
         list[str] | None, Option(metavar="NAME[=SQL]", help="Measure this. May be repeated.")
     ] = None,
@@ -56,21 +68,25 @@ def why(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Explain an event, an edit or an agent, or measure what it caused."""
-    is_for_a_what_if = samples is not None or reply or measure or dry_run or command
+    is_sampled = (samples, where, replace, append) != (None,) * 4
+    is_for_a_what_if = is_sampled or reply or measure or dry_run or command
     if not what_if and (subject is None or is_for_a_what_if):
         raise BadInput(
             "Give an event's seq or an id to explain. To measure effects, add --what-if."
         )
-    recorded, other = api.load(run, store=store), None
+    recorded, other = open_run_or_study(run, store, scenario), None
     explanation = None if subject is None else questions.why(recorded, subject, scenario=scenario)
     disagreements = explanation.disagreements if explanation else ()
     if what_if and not disagreements:
-        with progress(is_shown=not command) if samples is None else study_progress() as show:
+        with progress(is_shown=not command) if not is_sampled else study_progress() as show:
             other = questions.what_if(
                 recorded,
                 subject,
                 samples=samples,
                 reply=reply,
+                where=where,
+                replace=replace,
+                append=append,
                 measure=measure,
                 name=name,
                 scenario=scenario,
@@ -99,5 +115,7 @@ def _say_why(explanation: Explanation | None, what_if: Any, format: Format) -> N
         say_estimate(what_if, StudyFormat.TEXT)
     elif isinstance(what_if, ForkEstimate):
         say_fork_estimate(what_if, format)
+    elif isinstance(what_if, PooledEffects):
+        say_findings(what_if)
     elif what_if:
         (say_effects if isinstance(what_if, Effects) else say_what_if)(what_if)

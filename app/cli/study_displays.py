@@ -13,8 +13,11 @@ from simledger.cli.terminal import printable, say, say_json, say_table
 from simledger.engine.gateway import dollars
 from simledger.events.errors import BadInput
 from simledger.replay.store import check_output
+from simledger.replay.tracing import Trace
 from simledger.studies import Study, documents, presentation
 from simledger.studies.audit import StudyAudit
+from simledger.studies.bisection import Bisection
+from simledger.studies.edits import PooledEffects
 from simledger.studies.estimating import BYTES_PER_TOKEN, Cost, Estimate
 from simledger.studies.results import ResultRow
 from simledger.studies.spec import read_spec, shipped
@@ -82,6 +85,13 @@ def say_estimate(estimate: Estimate, format: StudyFormat) -> None:
         )
     elif estimate.usd is None and estimate.calls is not None:
         say("A model has no known price. Give it one with --price MODEL=IN,OUT.")
+
+
+def say_findings(findings: Bisection | PooledEffects | Trace) -> None:
+    say(findings.title, "bold")
+    if rows := findings.table():
+        say_table(rows, indent=2)
+    say(findings.note)
 
 
 def say_shipped(format: StudyFormat) -> None:

@@ -85,9 +85,13 @@ class Coordinator:
         self._halt: str | None = None
 
     def run(
-        self, cells: Iterable[Cell], progress: Progress, show: Callable[[Progress], None]
+        self,
+        cells: Iterable[Cell],
+        progress: Progress,
+        show: Callable[[Progress], None],
+        more: Callable[[], tuple[Plan, list[Cell]] | None],
     ) -> str | None:
-        """Run the cells. Returns why the study stopped short, if it did."""
+        """Run the cells, and then any `more`. Returns why the study stopped short, if it did."""
         self._waiting.extend(cells)
         self._progress, self._thread = progress, EventLoopThread()
         try:
@@ -96,6 +100,10 @@ class Coordinator:
                     self._hand_out()
                     show(self._tally())
                     self._collect()
+                    if not (self._running or self._waiting or self._halt) and (added := more()):
+                        self._plan, new = added
+                        self._waiting.extend(new)
+                        progress.cells += len(new)
                 except KeyboardInterrupt:
                     if self._halt == INTERRUPTED.problem:  # a second Ctrl-C will not wait
                         self._executor.kill()

@@ -29,7 +29,7 @@ from simledger.studies.manifest import Cell, StudyFolder
 from simledger.studies.planning import Overrides, Plan, plan_study
 from simledger.studies.spec import StudySource
 from simledger.studies.study import Study, load_study
-from simledger.studies.sweeping import executor_for
+from simledger.studies.sweeping import executor_for, is_sampled
 
 BYTES_PER_TOKEN = 4
 _MESSAGE_TOKENS = 4
@@ -104,7 +104,7 @@ def estimate_plan(
     usages: dict[str, Usage | str]
     if isinstance(plan.scenario, Program):
         usages = dict.fromkeys(firsts, "A command has no such players. Run one seed to see.")
-    elif plan.manifest.interventions:
+    elif is_sampled(plan):
         usages = _usage_after_the_event(plan)
     else:
         usages = _dry_run(plan, folder, list(firsts.values()), workers)
@@ -124,7 +124,7 @@ def estimate_plan(
         return None if None in values else sum(values)
 
     totals = {field: total(field) for field in Cost.__struct_fields__}
-    if plan.manifest.interventions:
+    if is_sampled(plan):
         totals["basis"] = "the run's own calls after the event"
     return Estimate(plan.name, len(plan.manifest.cells), list(rows.values()), **totals)
 
@@ -153,9 +153,10 @@ def _dry_run(
 
 def _usage_after_the_event(plan: Plan) -> dict[str, Usage | str]:
     """A what-if's arm is taken to ask as much as its run did after the event, and share none."""
-    [run] = {each.run for each in plan.parents.values() if isinstance(each.run, Recording)}
+    parents = {each.run for each in plan.parents.values() if isinstance(each.run, Recording)}
+    runs = {run.head: run for run in parents}
     return {
-        condition: _usage_of(run, setup, setup.started.reseeds[-1][0] + 1)
+        condition: _usage_of(runs[setup.sample_of or ""], setup, setup.started.reseeds[-1][0] + 1)
         for condition, setup in plan.setups.items()
     }
 

@@ -95,6 +95,7 @@ class Manifest(msgspec.Struct, frozen=True):
     overrides: dict[str, Any] = {}  # settings that were given beside the file
     retired: list[str] = []  # runs that were once cells. They count against the budget
     interventions: list[Intervention] = []  # if it is a what-if's samples
+    bisects: str | None = None  # the head of the run, if it is the continuations of `bisect`
 
 
 class Account(SavedOptions, frozen=True):

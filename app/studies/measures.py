@@ -19,7 +19,7 @@ Measures = Iterable[Definition] | Mapping[str, Definition | None]
 
 _DEFINED = re.compile(r"\s*([^=\s]+)\s*=\s*(\S.*)", re.DOTALL)
 _LABEL_NAMED = re.compile(r"\bname\s*=\s*'([^']*)'", re.IGNORECASE)
-_OTHER_VIEWS = {"events", "calls", "runs", "receipts", "labels"}  # no event type takes these names
+_OTHER_VIEWS = {"events", "calls", "flows", "runs", "receipts", "labels"}  # no event type's names
 _EVENT_COLUMNS = {"run": "str", "seq": "int", "actor": "str", "causes": ["int"]}
 
 _reading_labels: set[Definition] = set()  # the functions that have read labels
@@ -79,13 +79,16 @@ def uses_labels(definition: Definition | None) -> bool:
 
 
 def rows_by_run(
-    sql: str, runs: Sequence[Recording], what: str, most: int
+    sql: str, runs: Sequence[Recording], what: str, most: int, others: Sequence[Recording] = ()
 ) -> Iterator[tuple[Recording, list[dict[str, Any]]]]:
-    """Ask each run alone. The query may have come in a stranger's pack, so it can reach no file."""
+    """Ask each run alone. The query may have come in a stranger's pack, so it can reach no file.
+
+    A type of event that only another of `runs` or one of `others` has logged has an empty view.
+    """
     from simledger.replay.tables import database_of
 
     check_query(sql, what)
-    empty = _empty_views(runs)
+    empty = _empty_views([*runs, *others])
     for run in runs:
         if uses_labels(sql):
             _check_labelled(sql, run, what)
@@ -101,12 +104,12 @@ def rows_by_run(
 
 
 def values_of(
-    name: str, definition: Definition, runs: Sequence[Recording]
+    name: str, definition: Definition, runs: Sequence[Recording], others: Sequence[Recording] = ()
 ) -> dict[str, float | None]:
     """By run. None where it is undefined, as the mean of no rows is."""
     what, values = f"The measure {name}", dict[str, Any]()
     if isinstance(definition, str):
-        for run, rows in rows_by_run(definition, runs, what, 1):
+        for run, rows in rows_by_run(definition, runs, what, 1, others):
             if not rows or len(rows[0]) != 1:
                 found = f"{len(rows[0])} columns" if rows else "no row"
                 raise BadInput(

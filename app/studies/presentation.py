@@ -68,6 +68,11 @@ def caveats_of(study: Study, rows: Sequence[ResultRow]) -> Iterator[str]:
             yield f"{measure} is undefined in {undefined:,} finished cells, which n leaves out."
         if own[0].is_model_labelled:
             yield f"{measure} is model-labelled: it counts labels that a model gave."
+    if any(row.n > 1 and row.ci_low is None for row in rows):
+        yield (
+            "Some samples all logged the same events, as nothing that they drew showed in them. "
+            "They count as one history, which has no interval and no p."
+        )
     for plot in study.manifest.plots if finished else ():
         if plot.query is not None:
             continue

@@ -1,6 +1,6 @@
 """The results table: a row for each measure and condition, compared with a baseline by seed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,13 @@ from simledger.engine.statistics import holm
 from simledger.events.errors import BadInput, unknown
 from simledger.studies.cells import CellResult
 from simledger.studies.manifest import Condition, Paper, label_of
-from simledger.studies.statistics import difference, sign_flip_p, summarise
+from simledger.studies.statistics import (
+    are_true_or_false,
+    difference,
+    sign_flip_p,
+    summarise,
+    summarise_differences,
+)
 
 
 class ResultRow(msgspec.Struct):
@@ -47,7 +53,11 @@ class Results:
         conditions: Sequence[Condition],
         cells: Sequence[CellResult],
         paper: Paper | None,
+        is_one_history: Callable[[str], bool],
     ) -> None:
+        """`is_one_history` says whether a condition's cells are samples that came out the same."""
+        self._is_one_history = is_one_history
+        self._shares: dict[str, bool] = {}
         self._study = study
         self._conditions = conditions
         self._paper = paper
@@ -60,11 +70,32 @@ class Results:
         found = ((cell.seed, cell.measures.get(measure)) for cell in self._cells[condition])
         return {seed: value for seed, value in found if value is not None}
 
+    def is_share(self, measure: str) -> bool:
+        """Whether the measure is 0 or 1 in every cell of the study."""
+        if measure not in self._shares:
+            values = (v for each in self._cells for v in self.values(each, measure).values())
+            self._shares[measure] = are_true_or_false(values)
+        return self._shares[measure]
+
+    def are_one_history(self, conditions: Iterable[str], measure: str) -> bool:
+        """Copies of one history are no evidence of how much it could vary."""
+        return all(
+            len(set(self.values(each, measure).values())) == 1 and self._is_one_history(each)
+            for each in conditions
+        )
+
+    def differences(self, condition: str, baseline: str, measure: str) -> list[float]:
+        own, other = self.values(condition, measure), self.values(baseline, measure)
+        return [difference(value, other[seed]) for seed, value in own.items() if seed in other]
+
     def row(self, condition: Condition, measure: str) -> ResultRow:
         """One row, with no comparison yet."""
         cells, values = self._cells[condition.name], self.values(condition.name, measure)
         counted = [cell for cell in cells if cell.seed in values]
-        summary, calls = summarise(list(values.values())), sum(cell.calls for cell in cells)
+        summary = summarise(list(values.values()), is_share=self.is_share(measure))
+        if self.are_one_history([condition.name], measure):
+            summary = summary._replace(low=None, high=None)
+        calls = sum(cell.calls for cell in cells)
         row = ResultRow(
             *(self._study, measure, condition.name, condition.factors, condition.model),
             n=summary.n,
@@ -96,14 +127,12 @@ class Results:
             yield from rows
 
     def _compare(self, row: ResultRow, baseline: str) -> None:
-        own, other = self.values(row.condition, row.measure), self.values(baseline, row.measure)
-        differences = [
-            difference(value, other[seed]) for seed, value in own.items() if seed in other
-        ]
-        summary = summarise(differences)
-        row.baseline, row.pairs, row.p = baseline, summary.n, sign_flip_p(differences)
-        row.difference = summary.mean
-        row.difference_low, row.difference_high = summary.low, summary.high
+        differences = self.differences(row.condition, baseline, row.measure)
+        summary = summarise_differences(differences, of_shares=self.is_share(row.measure))
+        row.baseline, row.pairs, row.difference = baseline, summary.n, summary.mean
+        if not self.are_one_history([row.condition, baseline], row.measure):
+            row.difference_low, row.difference_high = summary.low, summary.high
+            row.p = sign_flip_p(differences)
 
 
 def baselines_of(conditions: Sequence[Condition], where: Mapping[str, Any]) -> dict[str, str]:

@@ -1,15 +1,18 @@
 """The statistics of a results table. A seed is the unit: each gives one value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from itertools import product
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from simledger.engine.statistics import student_critical
+from simledger.engine.statistics import normal_critical, student_critical
 
 CONFIDENCE = 0.95
 RESAMPLES = 9999
+FEWEST_PAIRS = 6  # for p to be able to fall below 0.05
+_TAIL = (1 - CONFIDENCE) / 2
 MAX_EXACT_PAIRS = 13  # 2**13 sign patterns are fewer than RESAMPLES
 _BATCH = 1000  # draws at once, which bounds the memory
 _ROUNDING_ULPS = 64
@@ -25,14 +28,99 @@ class Summary(NamedTuple):
     high: float | None = None
 
 
-def summarise(values: Sequence[float]) -> Summary:
-    """The mean, the sample deviation and Student's interval for the mean."""
+class Difference(NamedTuple):
+    """Between two independent groups. With too few values, only `p` has a value, and it is 1."""
+
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+    p: float = 1.0
+
+
+def are_true_or_false(values: Iterable[float]) -> bool:
+    return all(value in (0, 1) for value in values)
+
+
+def summarise(values: Sequence[float], *, is_share: bool = False) -> Summary:
+    """The mean and the sample deviation, with Student's interval for the mean.
+
+    A share of true outcomes gets Clopper and Pearson's, as Student's is empty when none is true.
+    """
     n = len(values)
     if n < 2:
         return Summary(n, values[0] if values else None)
     mean, sd = fmean(values), stdev(values)
-    margin = student_critical((1 - CONFIDENCE) / 2, n - 1) * sd / math.sqrt(n)
+    if is_share:
+        true = round(sum(values))
+        return Summary(n, mean, sd, _least_share(true, n), 1 - _least_share(n - true, n))
+    margin = student_critical(_TAIL, n - 1) * sd / math.sqrt(n)
     return Summary(n, mean, sd, mean - margin, mean + margin)
+
+
+def summarise_differences(differences: Sequence[float], *, of_shares: bool) -> Summary:
+    """Paired differences. Those of true or false outcomes get Tango's (1998) score interval."""
+    summary = summarise(differences)
+    if not of_shares or summary.n < 2:
+        return summary
+    gains = sum(each for each in differences if each > 0)
+    losses = -sum(each for each in differences if each < 0)
+    low = _least_difference(gains, losses, summary.n)
+    return summary._replace(low=low, high=-_least_difference(losses, gains, summary.n))
+
+
+def compare_groups(before: Sequence[float], after: Sequence[float], *, is_rise: bool) -> Difference:
+    """The interval joins those of the two means (Zou and Donner, 2008).
+
+    p is one-sided: how often shuffling the values between the groups gives as large a change.
+    """
+    import numpy
+
+    is_share = are_true_or_false([*before, *after])
+    a, b = (summarise(each, is_share=is_share) for each in (before, after))
+    if a.mean is None or a.low is None or a.high is None:
+        return Difference()
+    if b.mean is None or b.low is None or b.high is None:
+        return Difference()
+    change = difference(b.mean, a.mean)
+    low = change - math.hypot(b.mean - b.low, a.high - a.mean)
+    high = change + math.hypot(b.high - b.mean, a.mean - a.low)
+    values = (numpy.array([*after, *before]) - a.mean) * (1 if is_rise else -1)
+    values /= abs(values).max() or 1
+    shuffled = numpy.random.default_rng(0).permuted(numpy.tile(values, (RESAMPLES, 1)), axis=1)
+    sums = shuffled[:, : len(after)].sum(axis=1).round(9)
+    as_large = int((sums >= values[: len(after)].sum().round(9)).sum())
+    return Difference(change, low, high, (as_large + 1) / (RESAMPLES + 1))
+
+
+@cache
+def _least_share(true: int, n: int) -> float:
+    """The share at which so many or more would be true with a chance of `_TAIL`."""
+    counts = range(true, n + 1)
+    ways = [math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) for k in counts]
+
+    def is_too_low(share: float) -> bool:
+        yes, no = math.log(share), math.log1p(-share)
+        chances = (math.exp(w + k * yes + (n - k) * no) for k, w in zip(counts, ways, strict=True))
+        return sum(chances) < _TAIL
+
+    return _boundary(is_too_low, 0.0, true / n)
+
+
+def _least_difference(gains: float, losses: float, n: int) -> float:
+    def is_too_low(shift: float) -> bool:
+        b = (2 * n - gains + losses) * shift - gains - losses
+        root = math.sqrt(max(0.0, b * b + 8 * n * losses * shift * (1 - shift)))
+        variance = n * ((root - b) / (2 * n) + shift * (1 - shift))
+        return gains - losses - n * shift > normal_critical(_TAIL) * math.sqrt(max(0.0, variance))
+
+    return _boundary(is_too_low, -1.0, (gains - losses) / n)
+
+
+def _boundary(is_below: Callable[[float], bool], low: float, high: float) -> float:
+    while high - low > 1e-12:
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_below(middle) else (low, middle)
+    return low
 
 
 def difference(a: float, b: float) -> float:

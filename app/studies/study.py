@@ -17,6 +17,7 @@ from simledger.engine.models import AS_ASKED, RULES
 from simledger.events.core import PROGRAM_EMBEDDER
 from simledger.events.errors import BadInput, DamagedLog, message_of, unknown
 from simledger.registry import ScenarioName, with_projections
+from simledger.replay.comparison import first_difference
 from simledger.replay.pack import kind_of
 from simledger.replay.recording import Recording, Status
 from simledger.replay.store import RunName, Store, StorePath
@@ -33,7 +34,7 @@ from simledger.studies.measures import (
 )
 from simledger.studies.results import ResultRow, Results
 from simledger.studies.spec import dotted
-from simledger.studies.statistics import summarise
+from simledger.studies.statistics import are_true_or_false, summarise
 
 _MAX_PLOT_ROWS = 1_000_000  # of one cell
 
@@ -61,6 +62,7 @@ class Study:
         self.problems: dict[str, str] = {}  # why a stored measure or plot cannot be worked out
         self._opened, self._trusted = opened or {}, scenario
         self._values: dict[tuple[str, Definition], dict[str, float | None]] = {}
+        self._one_history: dict[str, bool] = {}
 
     def __repr__(self) -> str:
         return (
@@ -93,7 +95,7 @@ class Study:
             if definition is None:
                 continue
             if (name, definition) not in self._values:
-                self._values[name, definition] = values_of(name, definition, self._finished_runs())
+                self._values[name, definition] = values_of(name, definition, self.finished_runs())
             values = self._values[name, definition]
             cells = [
                 replace(cell, measures=cell.measures | {name: values[cell.run]})
@@ -103,7 +105,7 @@ class Study:
             ]
         return cells
 
-    def _finished_runs(self) -> list[Recording]:
+    def finished_runs(self) -> list[Recording]:
         finished = (cell for cell in self.stored_cells if cell.status == "finished")
         return list(filter(None, (self.run(cell.run) for cell in finished)))
 
@@ -198,9 +200,8 @@ class Study:
                 if name in self.problems:
                     raise BadInput(self.problems[name])
                 raise unknown("measure", name, self.measured)
-        results = Results(
-            self.name, self.conditions, self._measured(self.cells, wanted), self.paper
-        )
+        cells = self._measured(self.cells, wanted)
+        results = Results(self.name, self.conditions, cells, self.paper, self._is_one_history)
         rows = list(results.rows(list(wanted) or self.measures, baseline or self.manifest.baseline))
         for row in rows:
             definition = wanted.get(row.measure) or self.definitions.get(row.measure)
@@ -209,7 +210,7 @@ class Study:
 
     def summaries(self) -> list[ResultRow]:
         """The rows without their comparisons."""
-        rows = [self._results.row(each, name) for name in self.measures for each in self.conditions]
+        rows = [self.results.row(each, name) for name in self.measures for each in self.conditions]
         for row in rows:
             row.is_model_labelled = uses_labels(self.definitions.get(row.measure))
         return rows
@@ -227,7 +228,7 @@ class Study:
         """A plot's means and intervals, one for each condition that has a value."""
         if plot.x not in self.axes:
             return []
-        rows = [(each, self._results.row(each, plot.y)) for each in self.conditions]
+        rows = [(each, self.results.row(each, plot.y)) for each in self.conditions]
         placed = [(each, self._place(each, plot.x), row) for each, row in rows if row.n]
         if not all(type(x) in (int, float) for _, x, _ in placed):
             placed = [(each, text_of(x), row) for each, x, row in placed]
@@ -249,7 +250,7 @@ class Study:
         conditions = {each.name: each for each in self.conditions}
         condition_of = {cell.run: conditions[cell.condition] for cell in self.stored_cells}
         what, values = f"The query of the plot of {plot.y}", dict[tuple[str, Any], list[float]]()
-        for run, rows in rows_by_run(plot.query, self._finished_runs(), what, _MAX_PLOT_ROWS):
+        for run, rows in rows_by_run(plot.query, self.finished_runs(), what, _MAX_PLOT_ROWS):
             condition, own = condition_of[run.name], dict[tuple[str, Any], list[float]]()
             series = _series(condition, list(condition.factors)) or condition.name
             for row in rows:
@@ -265,21 +266,33 @@ class Study:
                     own.setdefault((name, x), []).append(y)
             for key, ys in own.items():  # a seed gives one value, however many rows it has
                 values.setdefault(key, []).append(fmean(ys))
-        summaries = {key: summarise(each) for key, each in values.items()}
+        is_share = all(map(are_true_or_false, values.values()))
+        summaries = {key: summarise(each, is_share=is_share) for key, each in values.items()}
         return [
             {"x": x, "series": series, "n": s.n, "mean": s.mean, "low": s.low, "high": s.high}
             for (series, x), s in summaries.items()
         ]
 
     @cached_property
-    def _results(self) -> Results:
-        return Results(self.name, self.conditions, self.cells, self.paper)
+    def results(self) -> Results:
+        return Results(self.name, self.conditions, self.cells, self.paper, self._is_one_history)
+
+    def _is_one_history(self, condition: str) -> bool:
+        if condition not in self._one_history:
+            own = (c for c in self.stored_cells if c.condition == condition)
+            runs = filter(None, (self.run(cell.run) for cell in own if cell.status == "finished"))
+            first, answer = next(runs, None), False
+            for run in runs if first and first.started.reseeds else ():
+                if not (answer := first is not None and first_difference(first, run)[0] is None):
+                    break
+            self._one_history[condition] = answer
+        return self._one_history[condition]
 
     def _place(self, condition: Condition, x: str) -> Any:
         known = _about(condition)
         if x in known:
             return known[x]
-        values = self._results.values(condition.name, x).values()
+        values = self.results.values(condition.name, x).values()
         return fmean(values) if values else condition.name
 
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from simledger.engine.gateway import Router, Spent, check_shared_options
 from simledger.engine.models import Embedder, Models
 from simledger.engine.options import Options
@@ -32,9 +34,11 @@ if TYPE_CHECKING:
 class StudyStopped(Stopped):
     """Some cells can still be finished. `study` has the others."""
 
-    def __init__(self, study: Study, reason: str | None) -> None:
+    def __init__(self, study: Study, reason: str | None, *, is_sampled: bool) -> None:
         problems = (cell.problem for cell in study.cells if cell.status != "failed")
-        again = "Give the same what-if" if study.manifest.interventions else "Sweep it"
+        again = "Sweep it"
+        if is_sampled:
+            again = f"Give the same {'bisect' if study.manifest.bisects else 'what-if'}"
         super().__init__(
             f"{study.name} stopped with {study.progress.get('finished', 0):,} of "
             f"{len(study.cells):,} cells finished. "
@@ -86,7 +90,9 @@ def run_plan(
     cluster: Any,
     retry_failed: bool,
     progress: Callable[[Progress], None] | None,
+    grown: Callable[[], Plan | None] = lambda: None,
 ) -> Study:
+    """Whenever all its cells are done, `grown` may give the plan again with more of them."""
     from simledger.studies.coordinator import Coordinator
 
     folder = StudyFolder(store, plan.name)
@@ -101,11 +107,28 @@ def run_plan(
         cells, tally, spent = _prepare(plan, folder, retry_failed)
         folder.write(account)
         coordinator = Coordinator(plan, folder, account, spent, executor, options)
-        reason = coordinator.run(cells, tally, progress or (lambda _: None))
+        planned, retired = {cell.run for cell in plan.manifest.cells}, plan.manifest.retired
+
+        def more() -> tuple[Plan, list[Cell]] | None:
+            if (larger := grown()) is None:
+                return None
+            new = [cell for cell in larger.manifest.cells if cell.run not in planned]
+            for cell in new:
+                store.check_free(cell.run)
+                planned.add(cell.run)
+            folder.write(msgspec.structs.replace(larger.manifest, retired=retired))
+            return larger, new
+
+        reason = coordinator.run(cells, tally, progress or (lambda _: None), more)
     swept = Study(folder, measures=plan.measures)
     if swept.status not in ("finished", "failed"):
-        raise StudyStopped(swept, reason)
+        raise StudyStopped(swept, reason, is_sampled=is_sampled(plan))
     return swept
+
+
+def is_sampled(plan: Plan) -> bool:
+    """Whether its cells continue finished runs, as a what-if's do."""
+    return any(setup.sample_of for setup in plan.setups.values())
 
 
 def executor_for(
@@ -143,7 +166,7 @@ def _account_for(plan: Plan, folder: StudyFolder, options: Options, *, needs_key
 def _try_measures(plan: Plan, store: Store, options: Options) -> None:
     """Refuse a bad measure before more is paid. One that counts labels must wait for them."""
     wanted = {n: each for n, each in plan.measures.items() if each and not uses_labels(each)}
-    if not wanted or plan.manifest.interventions:  # a what-if has tried them on its run
+    if not wanted or is_sampled(plan):  # a what-if has tried them on its run
         return
     stored = (run for _, run in history.stored_runs(plan, store) if run)
     finished = [with_projections(run, plan.scenario) for run in stored if run.ending == "finished"]

@@ -6,34 +6,33 @@ they can.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import msgspec
 
-from simledger.definition import Scenario
 from simledger.engine.global_random import derive_seed
-from simledger.engine.models import Embedder, GivenModel, models_text
-from simledger.engine.options import Options
 from simledger.events.core import LlmCalled
-from simledger.events.errors import BadInput, command, joined, option, unknown
+from simledger.events.errors import BadInput, command, joined, option
 from simledger.replay.decisions import adoptions, decision_behind, reversal_of
-from simledger.replay.forks import Changes, Fork
+from simledger.replay.forks import Changes
 from simledger.replay.recording import Recording
 from simledger.replay.why import seq_of
 from simledger.studies import measures as defined
-from simledger.studies.cell_task import Setup
-from simledger.studies.cells import measures_in
-from simledger.studies.manifest import Cell, Condition, Intervention, Manifest, digest_of
-from simledger.studies.planning import Parent, Plan, address_of, checked_name, slug
+from simledger.studies.manifest import Intervention
+from simledger.studies.planning import Plan, slug
 from simledger.studies.presentation import caveats_of
+from simledger.studies.samples import (
+    CHANGED,
+    ORIGINAL,
+    Samples,
+    Sampling,
+    checked_measures,
+    needing_a_limit,
+)
 from simledger.studies.spec import MAX_CELLS
 from simledger.studies.statistics import CONFIDENCE, RESAMPLES
 from simledger.studies.study import Study
-
-ORIGINAL, CHANGED = "original", "changed"
 
 
 class Effect(msgspec.Struct, frozen=True):
@@ -104,85 +103,36 @@ class Effects(msgspec.Struct, frozen=True):
 
 def plan_what_if(
     parent: Recording,
-    scenario: Scenario,
     subject: int | str | None,
     reply: str | None,
-    samples: int,
+    count: int,
     measures: defined.Measures | None,
-    models: Mapping[str, GivenModel | Embedder],
     name: str | None,
-    options: Options,
-    *,
-    is_dry_run: bool,
+    sampling: Sampling,
 ) -> Plan:
     """With no subject, every adoption is reversed, each in its own pair of arms."""
     changes = _changes_of(parent, subject, reply)
-    wanted = _checked_measures(parent, measures, is_ranking=subject is None)
-    _check_samples(samples, len(changes))
+    wanted = checked_measures([parent], measures, to="rank by" if subject is None else None)
+    _check_samples(count, len(changes))
     stem = slug(f"{parent.name}-what-if-{'all' if subject is None else min(changes)}")
     if reply is not None:
         stem = slug(f"{stem}-{derive_seed(0, reply) % 2**24:06x}")
-    name = checked_name(name or stem)
-    conditions, setups, cells, parents = [], {}, [], {}
+    samples = Samples(name or stem, sampling)
     for seq, change in changes.items():
-        event = {"event": seq} if subject is None else {}
-        resampled = Changes(models=models, reseed=(seq, 0))
-        for arm, arm_changes in (ORIGINAL, resampled), (CHANGED, _both(resampled, change)):
-            fork = Fork(parent, scenario.source, arm_changes, options)
-            job, label = fork.job(scenario), f"event={seq}, " * bool(event) + f"arm={arm}"
-            setup = Setup(
-                address_of(scenario), scenario.source, job.started, job.files, fork.router.models
-            )
-            setups[label] = setup = replace(setup, sample_of=parent.head)
-            model = models_text(job.started.models)
-            conditions.append(Condition(label, event | {"arm": arm}, model, job.started.config))
-            for sample in range(1, samples + 1):
-                started = setup.with_seed(sample).started
-                run = _run_name(name, event, arm, sample)
-                cells.append(Cell(run, label, sample, digest_of(started)))
-                parents[run] = (
-                    Parent(parent, Changes(reseed=started.reseeds[-1]))
-                    if arm == ORIGINAL
-                    else Parent(_run_name(name, event, ORIGINAL, sample), change)
-                )
-    is_limited = is_dry_run or options.budget is not None or options.max_calls is not None
-    if subject is None and fork.router.served and not is_limited:
-        raise BadInput(
-            f"Ranking {len(changes)} adoptions continues the run {len(cells):,} times. "
-            "Give it a limit with "
-            + option("budget")
-            + " or "
-            + option("max_calls")
-            + ", and see "
-            + option("dry_run", True)
-            + " first."
+        samples.add_pairs(parent, change, {"event": seq} if subject is None else {}, count)
+    if subject is None and samples.is_served and not sampling.is_limited:
+        cells = 2 * count * len(changes)
+        raise needing_a_limit(
+            f"Ranking {len(changes)} adoptions continues the run {cells:,} times."
         )
-    for role in () if is_dry_run else fork.router.served:
-        fork.router.endpoint(role)  # the parent's, unless the user has stated another
-    about = [
+    samples.check_endpoints()
+    changed = [
         Intervention(parent.name, parent.head, seq, _in_words(parent, seq, change))
         for seq, change in changes.items()
     ]
-    manifest = Manifest(
-        scenario.name,
-        conditions,
-        cells,
-        f"What if, in {parent.name}, "
-        + (about[0].words if subject is not None else "each adoption had not gone ahead."),
-        measures=defined.texts_of(wanted),
-        baseline={"arm": ORIGINAL},
-        interventions=about,
-    )
-    return Plan(name, scenario, manifest, setups, parents, wanted)
-
-
-def _run_name(study: str, event: dict[str, int], arm: str, sample: int) -> str:
-    factors = event | {"arm": arm, "sample": sample}
-    return ",".join([study, *(f"{name}={value}" for name, value in factors.items())])
-
-
-def _both(resampled: Changes, change: Changes) -> Changes:
-    return replace(resampled, reply=change.reply, flip=change.flip)
+    words = changed[0].words if subject is not None else "each adoption had not gone ahead."
+    about = f"What if, in {parent.name}, {words}"
+    return samples.plan(wanted, about=about, baseline={"arm": ORIGINAL}, interventions=changed)
 
 
 def _changes_of(
@@ -212,29 +162,6 @@ def _changes_of(
 
 def _in_words(parent: Recording, seq: int, change: Changes) -> str:
     return reversal_of(parent, seq, change.reply[1] if change.reply else None)
-
-
-def _checked_measures(
-    parent: Recording, measures: defined.Measures | None, *, is_ranking: bool
-) -> dict[str, Any]:
-    """Each measure is tried on the parent first, so that a mistake costs nothing."""
-    wanted, own = defined.parsed(measures), measures_in(parent.results)
-    for name, definition in wanted.items():
-        if definition is not None:
-            defined.values_of(name, definition, [parent])
-        elif name not in own:
-            raise unknown("measure", name, own)
-    if not wanted and not own:
-        raise BadInput(
-            f"{parent.name} has no numeric result. Give "
-            + option("measure", "NAME=SELECT ...")
-            + "."
-        )
-    if is_ranking and len(wanted or own) != 1:
-        raise BadInput(
-            "Name the one measure to rank by with " + option("measure") + f": {', '.join(own)}."
-        )
-    return wanted
 
 
 def _check_samples(samples: int, comparisons: int) -> None:

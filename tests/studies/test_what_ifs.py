@@ -33,7 +33,7 @@ def arm(result, name, measure):
 def test_intervals_cover_a_planted_effect_and_no_effect_is_seldom_significant(honours_seeds):
     measure = runpy.run_path(str(BENCHMARK))["measure"]
     figures = measure(4, 6, honours_seeds=honours_seeds)
-    assert figures["covered"] >= 3
+    assert min(figures["covered"], figures["rare_covered"]) >= 3
     assert figures["false_positives"] <= 1
     assert figures["mean_effect"] == pytest.approx(-1, abs=0.75)
 

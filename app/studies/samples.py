@@ -1,0 +1,155 @@
+"""Samples of a finished run: forks that keep its history up to an event, and then draw anew.
+
+What-ifs and `bisect` are studies of such samples, and all of them are planned here.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from simledger.definition import Scenario
+from simledger.engine.gateway import Router
+from simledger.engine.models import Embedder, GivenModel, models_text
+from simledger.engine.options import Options
+from simledger.events.errors import BadInput, option, unknown
+from simledger.replay.forks import Changes, Fork
+from simledger.replay.recording import Recording
+from simledger.studies import measures as defined
+from simledger.studies.cell_task import Setup
+from simledger.studies.cells import measures_in
+from simledger.studies.manifest import Cell, Condition, Manifest, digest_of, label_of
+from simledger.studies.planning import Parent, Plan, address_of, checked_name
+
+ORIGINAL, CHANGED = "original", "changed"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What every sample of one study shares."""
+
+    scenario: Scenario
+    models: Mapping[str, GivenModel | Embedder]
+    options: Options
+    is_dry_run: bool
+
+    @property
+    def is_limited(self) -> bool:
+        options = self.options
+        return self.is_dry_run or options.budget is not None or options.max_calls is not None
+
+
+class Samples:
+    def __init__(self, name: str, sampling: Sampling) -> None:
+        self.name = checked_name(name)
+        self.is_served = False  # some sample would ask a server
+        self._sampling = sampling
+        self._conditions: dict[str, Condition] = {}
+        self._setups: dict[str, Setup] = {}
+        self._cells: dict[str, Cell] = {}
+        self._parents: dict[str, Parent] = {}
+        self._routers: list[Router] = []
+
+    def add(self, run: Recording, seq: int, factors: dict[str, Any], number: int) -> Cell:
+        """Continue `run` afresh after the event `seq`."""
+        cell, setup = self._cell(run, seq, Changes(), factors, number)
+        self._parents[cell.run] = Parent(run, Changes(reseed=setup.started.reseeds[-1]))
+        return cell
+
+    def add_pairs(
+        self, run: Recording, change: Changes, factors: dict[str, Any], count: int
+    ) -> None:
+        """A changed sample is a fork of its original, so they share all the draws that they can."""
+        [seq], numbers = change.seqs, range(1, count + 1)
+        originals = [self.add(run, seq, factors | {"arm": ORIGINAL}, n) for n in numbers]
+        for original in originals:
+            cell, _ = self._cell(run, seq, change, factors | {"arm": CHANGED}, original.seed)
+            self._parents[cell.run] = Parent(original.run, change)
+
+    def plan(self, measures: Mapping[str, defined.Definition | None], **design: Any) -> Plan:
+        """`design` has the rest of the manifest."""
+        scenario, cells = self._sampling.scenario, list(self._cells.values())
+        conditions, texts = list(self._conditions.values()), defined.texts_of(measures)
+        manifest = Manifest(scenario.name, conditions, cells, measures=texts, **design)
+        return Plan(self.name, scenario, manifest, dict(self._setups), self._parents, measures)
+
+    def _cell(
+        self, run: Recording, seq: int, change: Changes, factors: dict[str, Any], number: int
+    ) -> tuple[Cell, Setup]:
+        if (label := label_of(factors)) not in self._setups:
+            self._setups[label] = setup = self._setup(run, seq, change)
+            model = models_text(setup.started.models)
+            self._conditions[label] = Condition(label, factors, model, setup.started.config)
+        setup = self._setups[label].with_seed(number)
+        name = f"{self.name},{label.replace(', ', ',')},sample={number}"
+        self._cells[name] = cell = Cell(name, label, number, digest_of(setup.started))
+        return cell, setup
+
+    def _setup(self, run: Recording, seq: int, change: Changes) -> Setup:
+        sampling, scenario = self._sampling, self._sampling.scenario
+        changes = replace(change, models=sampling.models, reseed=(seq, 0))
+        fork = Fork(run, scenario.source, changes, sampling.options)
+        job = fork.job(scenario)
+        self.is_served |= bool(fork.router.served)
+        if not sampling.is_dry_run:
+            self._routers.append(fork.router)
+        parts = scenario.source, job.started, job.files, fork.router.models
+        return Setup(address_of(scenario), *parts, sample_of=run.head)
+
+    def check_endpoints(self) -> None:
+        """Each is the parent's, unless the user has stated another."""
+        for router in self._routers:
+            for role in router.served:
+                router.endpoint(role)
+
+
+def check_finished(run: Recording) -> None:
+    if run.ending != "finished":
+        raise BadInput(f"{run.name} has not finished, so it has no results to compare with.")
+
+
+def check_can_be_sampled(run: Recording, advice: str = "") -> None:
+    check_finished(run)
+    if run.started.is_program:
+        raise BadInput(
+            f"{run.name} is a recorded program, whose random draws cannot be seeded anew "
+            "from one event on." + advice
+        )
+
+
+def checked_measures(
+    runs: Iterable[Recording], measures: defined.Measures | None, *, to: str | None = None
+) -> dict[str, defined.Definition | None]:
+    """Each measure is tried on the runs first, so that a mistake costs nothing.
+
+    `to` says what is done with it, where there must be only one.
+    """
+    runs, wanted = list(runs), defined.parsed(measures)
+    own = list(dict.fromkeys(name for run in runs for name in measures_in(run.results)))
+    for name, definition in wanted.items():
+        if definition is not None:
+            defined.values_of(name, definition, runs)
+        elif name not in own:
+            raise unknown("measure", name, own)
+    if not wanted and not own:
+        raise BadInput(
+            f"{runs[0].name} has no numeric result. Give "
+            + option("measure", "NAME=SELECT ...")
+            + "."
+        )
+    if to and len(wanted or own) != 1:
+        raise BadInput(
+            f"Name the one measure to {to} with " + option("measure") + f": {', '.join(own)}."
+        )
+    return wanted
+
+
+def needing_a_limit(size: str) -> BadInput:
+    return BadInput(
+        f"{size} Give it a limit with "
+        + option("budget")
+        + " or "
+        + option("max_calls")
+        + ", and see "
+        + option("dry_run", True)
+        + " first."
+    )
