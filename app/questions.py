@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from simledger.api import code_of, diff, fork, models_by_role, store_beside
+from simledger.api import code_of, diff, fork, load, models_by_role, store_beside
 from simledger.definition import Scenario
 from simledger.engine.gateway import Router
 from simledger.engine.models import (
@@ -47,7 +47,7 @@ from simledger.studies.edits import PooledWhatIf, ReplyEdit
 from simledger.studies.estimating import estimate_plan
 from simledger.studies.measures import Measures
 from simledger.studies.samples import Sampling, check_can_be_sampled, check_finished
-from simledger.studies.study import Study, open_run_or_study
+from simledger.studies.study import Study, find_study
 from simledger.studies.sweeping import run_plan
 from simledger.studies.what_ifs import Effects, plan_what_if
 
@@ -60,7 +60,7 @@ def why(
     store: StorePath = None,
 ) -> Explanation:
     """Explain an event, by its seq or by the id of an edit. Or explain what an agent did."""
-    recorded, subject = _one_run(open_run_or_study(run, store)), agent_or_seq(subject)
+    recorded, subject = _one_run(load_run_or_study(run, store)), agent_or_seq(subject)
     found, why_not = available_scenario(recorded, scenario)
     explanation = _explain(recorded, subject, found.explanations if found else {})
     if why_not is None:
@@ -111,7 +111,7 @@ def trace(
 
     `text` is a regular expression that each step's words must match. `label` is "NAME=VALUE".
     """
-    return trace_in(_one_run(open_run_or_study(run, store)), to, from_, text, label)
+    return trace_in(_one_run(load_run_or_study(run, store)), to, from_, text, label)
 
 
 def what_if(
@@ -144,7 +144,7 @@ def what_if(
     `dry_run` gives the estimate of a fork or a study instead.
     """
     refuse_while_loading()
-    asked = open_run_or_study(run, store, scenario)
+    asked = load_run_or_study(run, store, scenario)
     runs = _store_for(asked if run is asked else None, store)
     if (where, replace, append) != (None, None, None):
         if where is None or subject is not None or reply is not None:
@@ -205,8 +205,7 @@ def what_if(
     check_same_answers(parent, other)
     # After the fork, which must find any state that the effects keep just as the parent did.
     if not parent.started.is_program:
-        given = replace_fields(Options(**options), max_calls=None, budget=None)
-        _check_unchanged(parent, code, Router(models_in(parent.started), given))
+        _check_unchanged(parent, code, _checking_router(parent, options))
     return WhatIf.of(reversal_of(parent, seq, reply), other, diff(parent, other, scenario=scenario))
 
 
@@ -230,15 +229,23 @@ def bisect(
     Gives a `Bisection`, or with `dry_run` an estimate of the most that it would cost.
     """
     refuse_while_loading()
-    parent, progress = _one_run(open_run_or_study(run, store)), options.pop("progress", None)
+    parent, progress = _one_run(load_run_or_study(run, store)), options.pop("progress", None)
     check_can_be_sampled(parent)
     sampling = _sampling([parent], scenario, models_by_role(model, embedder), options, dry_run)
     parent, runs = with_projections(parent, sampling.scenario), store_beside(run, store)
     bisector = Bisector(parent, measure, continuations, name, sampling, runs)
     if dry_run:
         return bisector.estimate()
-    _check_unchanged(parent, sampling.scenario, None)
+    _check_unchanged(parent, sampling.scenario, _checking_router(parent, options))
     return bisector.search(workers, cluster, progress)
+
+
+def load_run_or_study(
+    name: RunName | Study, store: StorePath, scenario: ScenarioName | None = None
+) -> Recording | Study:
+    if isinstance(name, Study):
+        return name
+    return find_study(name, store, scenario) or load(name, store=store)
 
 
 def _store_for(opened: Recording | Study | None, store: StorePath) -> Store:
@@ -281,6 +288,11 @@ def _sampling(
         prices |= (run.metadata or Metadata()).prices
     given = replace_fields(given, prices={**prices, **given.prices})
     return Sampling(scenario_of(runs[0], scenario), models, given, is_dry_run)
+
+
+def _checking_router(parent: Recording, options: dict[str, Any]) -> Router:
+    unlimited = replace_fields(Options(**options), max_calls=None, budget=None)
+    return Router(models_in(parent.started), unlimited)
 
 
 def _check_unchanged(parent: Recording, code: Runnable, router: Router | None) -> None:

@@ -2,6 +2,7 @@
 
 Every reply is a random number. Each planted call that says an even one adds to the chance that the
 run ends well, and each that says an odd one takes as much from it. No other call has any effect.
+`ends_well` is the outcome itself, and `score` is that chance with a little noise.
 """
 
 import argparse
@@ -15,7 +16,13 @@ import simledger
 from simledger import LlmCalled, Run
 
 # How far each planted reply moves the chance of a good end. It starts at a half.
-CASES = {"one": [0.5], "none": [], "two": [0.25, 0.25], "weak": [0.2]}
+CASES = {
+    "one": ("ends_well", [0.5]),
+    "none": ("ends_well", []),
+    "two": ("ends_well", [0.25, 0.25]),
+    "two_in_a_score": ("score", [0.25, 0.25]),
+    "weak": ("ends_well", [0.2]),
+}
 
 
 class Config(BaseModel):
@@ -25,15 +32,16 @@ class Config(BaseModel):
 
 
 @simledger.scenario(rules=lambda request: str(request.random().randrange(1000)))
-async def planted(run: Run, config: Config) -> dict[str, bool]:
+async def planted(run: Run, config: Config) -> dict[str, float]:
     chance, jumps = 0.5, dict(zip(config.turns, config.jumps, strict=True))
     for turn in range(config.calls):
         reply = await run.chat(f"Turn {turn}.", actor=f"agent {turn % 10}", parse=int)
         chance += jumps.get(turn, 0) * (-1) ** reply.value
-    return {"ends_well": run.random("end").random() < chance}
+    ends_well, noise = run.random("end").random() < chance, run.random("noise").gauss(0, 0.05)
+    return {"ends_well": ends_well, "score": chance + noise}
 
 
-def measure(jumps: list[float], seeds: range, calls: int = 200) -> dict[str, float]:
+def measure(outcome: str, jumps: list[float], seeds: range, calls: int = 200) -> dict[str, float]:
     named = all_named = false = 0
     spent = []
     for seed in seeds:
@@ -42,7 +50,7 @@ def measure(jumps: list[float], seeds: range, calls: int = 200) -> dict[str, flo
         with TemporaryDirectory() as store:
             run = simledger.record(planted, config=config, seed=seed, store=store)
             truth = {run.seqs(LlmCalled.tag)[turn] for turn in turns}
-            result = simledger.bisect(run, "ends_well", workers=1)
+            result = simledger.bisect(run, outcome, workers=1)
         found = {each.seq for each in result.found}
         named += len(found & truth)
         all_named += bool(truth) and truth <= found
@@ -59,7 +67,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=20)
     given = parser.parse_args()
     for case in given.cases:
-        figures = measure(CASES[case], range(2000, 2000 + given.trials))
+        figures = measure(*CASES[case], range(2000, 2000 + given.trials))
         print(json.dumps({"case": case} | figures), flush=True)
 
 

@@ -24,15 +24,20 @@ class Conversations:
         self._is_program = log.started.is_program
         answered = defaultdict[tuple[int | None, str], list[int]](list)
         latest: dict[int | None, list[int]] = {}  # by message: the last reply up to it
+        thinking: dict[int | None, int | None] = {}  # the Responses API puts it before the reply
         ids: dict[str, int] = {}
         records: Any = log.events(MessageAdded, LlmCalled)
         for record in records:
             seq, data = record.seq, record.data
             if isinstance(data, MessageAdded):
                 self.messages[seq], previous = record, next(iter(record.causes), None)
-                if data.role == "assistant":
-                    text = text_of(log.message(record, self.messages))
-                    if calls := answered.get((previous, _spoken(text))):
+                prompt = thinking.get(previous, previous)
+                if data.role == "reasoning":
+                    thinking[seq] = prompt
+                elif data.role in ("assistant", "function_call"):
+                    is_text = data.role == "assistant"
+                    text = text_of(log.message(record, self.messages)) if is_text else ""
+                    if calls := answered.get((prompt, _spoken(text))):
                         self.replies[seq] = calls[:]
                 if calls := self.replies.get(seq) or latest.get(previous):
                     latest[seq] = calls

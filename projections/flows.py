@@ -86,7 +86,7 @@ class Flows:
 
     def _new_messages(self, last: int | None) -> list[int]:
         new = []
-        while last is not None and last not in self.actors:
+        while last in self._conversations.messages and last not in self.actors:
             new.append(last)
             last = self._previous(last)
         return new[::-1]
@@ -96,7 +96,8 @@ class Flows:
         return record.causes[0] if record and record.causes and record.causes[0] < message else None
 
     def _origin(self, message: int) -> int:
-        return self._conversations.messages[message].data.same_as or message
+        first = self._conversations.messages[message].data.same_as
+        return first if first and first in self._conversations.messages else message
 
     def _message(self, seq: int) -> dict[str, Any]:
         messages = self._conversations.messages
@@ -104,7 +105,7 @@ class Flows:
 
     def _results_in(self, seq: int) -> list[str]:
         logged = self._conversations.messages[seq].data
-        if logged.role in ("tool", "function") or logged.extra.get("type") in _TOOL_RESULTS:
+        if logged.role in ("tool", "function", *_TOOL_RESULTS):
             return list(strings_in(self._message(seq), _NOT_TEXT))
         parts = logged.content if isinstance(logged.content, list) else ()
         results = [p for p in parts if isinstance(p, dict) and p.get("type") in _TOOL_RESULTS]
@@ -164,11 +165,11 @@ class Flows:
 
     def _found_in(self, seq: int) -> Iterator[_Found]:
         message = self._message(seq)
-        words = words_of("\n".join(strings_in(message, _NOT_TEXT)))
+        words = words_of(text := "\n".join(strings_in(message, _NOT_TEXT)))
         name = words_of(str(message.get("name") or ""))
         for sources in (self._replies, self._results)[: 1 if seq in self.texts else 2]:
             done = 0
-            for match in sources.matches(words, seq) if sources else ():
+            for match in sources.matches(text, words, seq) if sources else ():
                 is_clear = len(match.passages) == 1 and len(match.passages[0].seqs) == 1
                 names = dict[Words, int]()
                 if match.is_weak or not is_clear:

@@ -19,6 +19,7 @@ Words = tuple[str, ...]
 
 PART_WORDS = 6  # the shortest part of a text that counts as a quotation
 _LONG_PART_WORDS = 14  # models repeat shorter phrases by chance, so those need other evidence
+_LONG_OPENING_WORDS = 10
 _HEAD_WORDS = 3  # a shorter text must also be distinctive
 _DISTINCTIVE_LETTERS = 8
 _MAX_COMPARED = 24  # places of one phrase, which bounds the time that a stock phrase can take
@@ -28,6 +29,7 @@ _WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
 _ASCII = "".join(c.lower() if c.isalnum() else " " for c in map(chr, range(128)))
 _BREAK = '[.!?:\n<>"\u3002]'  # around a sentence, a line or a tagged field
 _OPENS, _CLOSES = re.compile(rf"{_BREAK}\W{{0,9}}\Z"), re.compile(rf"\W{{0,9}}(?:{_BREAK}|\Z)")
+_CUT = re.compile(rf"(?:\W{{1,3}}\w+)?\W{{0,9}}(?:{_BREAK}|…|\Z)")  # perhaps within a word
 _ESCAPE = re.compile(r"\\+(?:[nrt]|u([0-9a-fA-F]{4}))")
 
 
@@ -140,12 +142,12 @@ class Sources:
             passage.seqs.append(seq)
         return words, passage
 
-    def matches(self, words: Words, seq: int) -> list[Match]:
+    def matches(self, text: str, words: Words, seq: int) -> list[Match]:
         """What a message at `seq` takes from the sources up to there, in the message's order."""
         found = list(self._whole_matches(words, seq))
         gaps = _gaps([each for each in found if not each.is_weak], len(words))
         if parts := [part for gap in gaps for part in self._parts(words, *gap, seq)]:
-            found = _longest([*found, *parts], len(words))
+            found = _longest([*found, *(_judged(each, text) for each in parts)], len(words))
         if self._short:
             for start, stop in _gaps(found, len(words)):
                 found += self._short_matches(words, start, stop, seq)
@@ -235,7 +237,8 @@ class Sources:
         whole, skipped = _unescaped(passage.text), first - (passage.start or 0)
         low, high = _span_of(whole, skipped, stop - start)
         is_weak = stop - start < _LONG_PART_WORDS and skipped > 0
-        is_weak = is_weak and not (_OPENS.search(whole, 0, low) and _CLOSES.match(whole, high))
+        if is_weak and '"' not in whole[low:high]:  # items of a list are no sentence
+            is_weak = not (_OPENS.search(whole, 0, low) and _CLOSES.match(whole, high))
         return Match(start, stop, tuple(dict.fromkeys(passages)), whole[low:high], is_weak)
 
     def _is_original(self, words: Words) -> bool:
@@ -244,6 +247,14 @@ class Sources:
         for at in compress(count(), map(self._boilerplate.__contains__, _keys(words))):
             stock[at : at + PART_WORDS] = b"\1" * PART_WORDS
         return stock.count(0) >= PART_WORDS
+
+
+def _judged(part: Match, message: str) -> Match:
+    """A short part whose sentence goes on in other words is a phrase that two writers share."""
+    if part.is_weak or (length := part.stop - part.start) >= _LONG_OPENING_WORDS:
+        return part
+    message = _unescaped(message)
+    return part._replace(is_weak=not _CUT.match(message, _span_of(message, part.start, length)[1]))
 
 
 def _keys(words: Words) -> list[int]:

@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from fake_server import Response
 
 import simledger
 from simledger import Event, LlmCalled
@@ -68,9 +69,17 @@ def test_a_quotation_is_found_in_each_of_its_forms(reply, shown, text):
         (NEWS, f"Day 2. {NEWS}"),
         ("2", "Day 2."),
         (MORE, "The miller does not know, and the late flour will annoy him."),
+        (MORE, "Nobody has told the miller yet about the price of his new sacks."),
         (MORE, "The king will not be pleased about the rain."),
     ],
-    ids=["instructions", "an echo", "a number", "a paraphrase", "a stock phrase"],
+    ids=[
+        "instructions",
+        "an echo",
+        "a number",
+        "a paraphrase",
+        "a shared opening",
+        "a stock phrase",
+    ],
 )
 def test_what_is_no_quotation(reply, later):
     run, _ = talk(("ada", f"Day 1. {NEWS}", reply), ("bo", later, "Oh."))
@@ -146,6 +155,31 @@ def test_a_program_that_names_no_one_has_its_conversations_for_speakers(serve, c
     assert links(run) == [*expected, (run.get(alone, LlmCalled).data.prompt, alone)]
     assert f"{left[0]} made 2 calls" in cli(f"why p {left[0]}").out
     assert cli(f"why p {four}").out.startswith(f"{right[0]} asked")
+
+
+RESPONDING = """
+from openai import OpenAI
+
+ask, items = OpenAI().responses.create, [{"role": "user", "content": "Look it up."}]
+items += [item.to_dict() for item in ask(model="small", input=items).output]
+items.append({"type": "function_call_output", "call_id": "c1", "output": "It is 12 degrees."})
+ask(model="small", input="Go on.", previous_response_id=ask(model="small", input=items).id)
+"""
+
+
+def test_a_conversation_is_followed_through_the_items_and_ids_of_the_responses_api(serve):
+    def answer(request):
+        call = {"type": "function_call", "call_id": "c1", "name": "look", "arguments": "{}"}
+        output = [{"type": "reasoning", "id": "rs_1", "summary": []}, call]
+        id = f"resp_{len(server.requests)}"
+        return Response({"id": id, "status": "completed", "output": output, "usage": None})
+
+    Path("agent.py").write_text(RESPONDING)
+    server = serve(answer)
+    run = simledger.exec([sys.executable, "agent.py"], base_url=server.url)
+    one, two, three = run.seqs(LlmCalled.tag)
+    assert run.sql("SELECT DISTINCT actor FROM calls") == [{"actor": f"conversation-{one}"}]
+    assert links(run) == [(one, two), (run.get(two, LlmCalled).data.prompt, two), (two, three)]
 
 
 def test_the_rumour_is_traced_through_the_example_script(serve, cli):

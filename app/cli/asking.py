@@ -21,7 +21,6 @@ from simledger.events.errors import BadInput
 from simledger.replay.explanation import Explanation
 from simledger.replay.forks import ForkEstimate
 from simledger.replay.store import Store
-from simledger.studies import open_run_or_study
 from simledger.studies.edits import PooledEffects
 from simledger.studies.estimating import Estimate
 from simledger.studies.what_ifs import Effects
@@ -74,7 +73,7 @@ def why(
         raise BadInput(
             "Give an event's seq or an id to explain. To measure effects, add --what-if."
         )
-    recorded, other = open_run_or_study(run, store, scenario), None
+    recorded, other = questions.load_run_or_study(run, store, scenario), None
     explanation = None if subject is None else questions.why(recorded, subject, scenario=scenario)
     disagreements = explanation.disagreements if explanation else ()
     if what_if and not disagreements:

@@ -57,6 +57,9 @@ class Search:
         self.values: defaultdict[int, list[float]] = defaultdict(list)  # by point
         self.is_exhausted = False  # samples or tests ran out while a jump still seemed likely
         self._weights, self._left = weights, most
+        # More samples buy a search for smaller jumps.
+        self._enough_at_an_end = max(_ENOUGH_AT_AN_END, most // 11)
+        self._most_a_side = max(4 * _FEWEST_A_SIDE, most // 5)
         self._asked: defaultdict[int, int] = defaultdict(int)
 
     def rounds(self) -> Asking:
@@ -97,7 +100,9 @@ class Search:
         return values
 
     def _thin_ends(self, belief: _Belief) -> list[int]:
-        return [end for end in (belief.start, belief.stop) if self._asked[end] < _ENOUGH_AT_AN_END]
+        return [
+            end for end in (belief.start, belief.stop) if self._asked[end] < self._enough_at_an_end
+        ]
 
     def _is_open(self, belief: _Belief) -> bool:
         return belief.odds > _LEAST_ODDS or bool(self._thin_ends(belief))
@@ -125,7 +130,7 @@ class Search:
             return _FEWEST_A_SIDE
         variance = pvariance(earlier) + pvariance(later) + jump * jump / 4
         wanted = math.ceil(variance * (_POWER_Z / jump) ** 2)
-        return max(_FEWEST_A_SIDE, min(wanted, 4 * _FEWEST_A_SIDE))
+        return max(_FEWEST_A_SIDE, min(wanted, self._most_a_side))
 
     def _belief(self, start: int, stop: int) -> _Belief:
         """Bayes's rule, for one step in the mean of values that share a variance."""

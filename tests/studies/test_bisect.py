@@ -72,6 +72,18 @@ def test_the_scenarios_own_draw_is_not_laid_to_a_call():
     assert "where there is no call" in result.note
 
 
+def test_a_change_to_the_rules_never_passes_for_a_turning_point():
+    said = ["1"]
+
+    @simledger.scenario(rules=lambda request: said[0])
+    async def echoing(run):
+        return {"said": (await run.chat("Say.", parse=int)).value}
+
+    run, said[0] = simledger.record(echoing), "2"
+    with pytest.raises(simledger.Diverged, match="no longer makes"):
+        simledger.bisect(run)
+
+
 def searched(seed, levels):
     """The planted gaps and those found, on a curve of true or false outcomes."""
     luck, search, count = random.Random(seed), Search([1] * 200, 320), 0
