@@ -17,7 +17,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from types import FrameType, ModuleType
 from typing import Any, TypeVar
@@ -205,7 +205,7 @@ def when_imported(name: str, act: Callable[[ModuleType], None]) -> None:
         sys.meta_path.insert(0, _AfterImport(name, act))
 
 
-@cache
+@lru_cache(maxsize=2**16)  # Python 3.8 has no `cache`
 def is_library(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     if package == "simledger" or package in getattr(sys, "stdlib_module_names", ()):
@@ -214,7 +214,7 @@ def is_library(module: str | None) -> bool:
     return str(file).startswith(_library_folders())
 
 
-@cache
+@lru_cache
 def _library_folders() -> tuple[str, ...]:
     return sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
@@ -292,6 +292,33 @@ def _wrap_numpy(module: Any) -> None:
     # Every numpy generator that is made without a seed gets one from this function.
     _wrap(module.bit_generator, "randbits", lambda s, bits: s.entropy(sys._getframe()) % 2**bits)
     _watch_numpy(module.bit_generator)
+    module.mtrand._MT19937 = _LegacySource(module.MT19937)
+
+
+class _LegacySource:
+    """Stands for the class that `RandomState(seed)` makes, and seeds with no SeedSequence."""
+
+    def __init__(self, kind: Any) -> None:
+        def seed(source: Any, given: Any) -> None:
+            kind._legacy_seeding(source, given)
+            if generators := getattr(current.get(), "generators", None):
+                generators.note_seeded(source)
+
+        def reduce(source: Any) -> Any:
+            """A copy is of numpy's own class, which pickle can find by its name."""
+            plain = unwatched(kind, 0)
+            plain.state = source.state
+            return plain.__reduce__()
+
+        methods = {"_legacy_seeding": seed, "__reduce__": reduce}
+        self._kind, self._watched = kind, type(kind.__name__, (kind,), methods)
+
+    def __call__(self, *arguments: Any) -> Any:
+        is_watched = getattr(current.get(), "generators", None)
+        return (self._watched if is_watched else self._kind)(*arguments)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self._kind)
 
 
 def _watch_numpy(module: Any) -> None:

@@ -1,6 +1,7 @@
 """After a what-if's change every generator draws afresh, and rare outcomes get honest intervals."""
 
 import copy
+import pickle
 import random
 
 import numpy
@@ -26,6 +27,7 @@ BEFORE = {
     "Stream": simledger.Stream,
     "default_rng()": lambda seed: numpy.random.default_rng(),
     "RandomState": numpy.random.RandomState,
+    "unpickled": lambda seed: pickle.loads(pickle.dumps(numpy.random.RandomState(seed))),
     "Philox": lambda seed: numpy.random.Generator(numpy.random.Philox(seed)),
     "spawned": lambda seed: numpy.random.default_rng(seed).spawn(1)[0],
 }
@@ -33,6 +35,7 @@ AFTER = {
     "Random(seed)": random.Random,
     "default_rng(seed)": numpy.random.default_rng,
     "Philox": BEFORE["Philox"],
+    "RandomState": numpy.random.RandomState,
     "random.seed": seeding(random),
     "numpy.random.seed": seeding(numpy.random),
 }
