@@ -123,6 +123,7 @@ def what_if(
     where: str | None = None,
     replace: Sequence[str] | None = None,
     append: str | None = None,
+    horizon: int | None = None,
     measure: Measures | None = None,
     name: str | None = None,
     scenario: ScenarioName | None = None,
@@ -141,6 +142,7 @@ def what_if(
     both ways, and gives `Effects`; with no subject, those of every adoption on one `measure`.
     With `where`, it edits each reply that the condition picks in a run or a study, by `replace`
     (the old text and the new) or `append`, and gives `PooledEffects`.
+    With `horizon`, a sample ends that many calls after the change.
     `dry_run` gives the estimate of a fork or a study instead.
     """
     refuse_while_loading()
@@ -158,6 +160,7 @@ def what_if(
         edit, parents = ReplyEdit(where, replace, append), _runs_of(asked)
         progress = options.pop("progress", None)
         sampling = _sampling(parents, scenario, models_by_role(model, embedder), options, dry_run)
+        sampling = replace_fields(sampling, horizon=horizon)
         parents = [with_projections(each, sampling.scenario) for each in parents]
         pooled = PooledWhatIf(asked.name, parents, edit)
         plan = pooled.plan(samples, measure, name, sampling)
@@ -171,15 +174,16 @@ def what_if(
         check_can_be_sampled(parent, alone)
         progress = options.pop("progress", None)
         sampling = _sampling([parent], scenario, models_by_role(model, embedder), options, dry_run)
+        sampling = replace_fields(sampling, horizon=horizon)
         parent = with_projections(parent, sampling.scenario)
         plan = plan_what_if(parent, subject, reply, samples, measure, name, sampling)
         if dry_run:
             return estimate_plan(plan, runs, sampling.options, workers, False)
         return Effects.of(run_plan(plan, runs, sampling.options, workers, cluster, False, progress))
     check_finished(parent)
-    if subject is None or measure is not None:
+    if subject is None or measure is not None or horizon is not None:
         raise BadInput(
-            "One fork cannot rank or measure. Give a subject alone, or add "
+            "One fork cannot rank or measure, and has no horizon. Give a subject alone, or add "
             + option("samples", blank="N")
             + "."
         )

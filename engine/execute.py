@@ -191,7 +191,11 @@ class ScenarioJob(Job):
                     raise Halted
                 if (error := branch.error) is None:
                     views.check()
-                writer.write(RunFailed(type(error).__name__) if error else branch.value)
+                is_at_horizon = started.horizon is not None and not branch.done
+                if error:
+                    writer.write(RunFailed(type(error).__name__))
+                else:
+                    writer.write(RunFinished({}) if is_at_horizon else branch.value)
         except Mismatch as mismatch:
             mismatch.error = error
             raise

@@ -1,5 +1,6 @@
 """`Run`: everything that a scenario can do."""
 
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -103,6 +104,10 @@ class Run:
         self._samples: dict[str, int] = {}
         self._shared: dict[Hashable, Branch[Any]] = {}
         self._views = views
+        self._calls_left = math.inf if started.horizon is None else started.horizon
+        # In arrival order, any call that was asked before the change may be part of the history.
+        is_open = started.order == "arrival" and started.reseeds
+        self._uncut_until = started.reseeds[-1][0] if is_open else 0
         self._stream_seed = started.seed
         self._streams: dict[str, Stream] = {}
         for seq, seed in started.reseeds:
@@ -227,6 +232,9 @@ class Run:
         cited = tuple(sorted({*chat.causes, chat.prompt})) if chat.causes else (chat.prompt,)
         attempt = 0
         while True:
+            self._calls_left -= 1
+            if self._calls_left < 0 and self._writer.length > self._uncut_until:
+                await _never()
             if sample := self._next_sample(request.key):
                 request = replace(request, sample=sample)
             response: Response = await self._scheduler.ask(request)
@@ -394,7 +402,7 @@ def _as_format_1(response: Response, request: Request) -> Response:
 
 
 def _never() -> Promise[Any]:
-    """Parks a branch of a stopped run. Raising would not stop one that catches every error."""
+    """Parks a branch at a stop or a horizon. Raising would not stop one that catches all errors."""
     return Promise()
 
 

@@ -42,6 +42,7 @@ class RunStarted(Event, tag="run.started", omit_defaults=True):
     # For a what-if's sample: after each of these events, draws derive from that seed.
     reseeds: tuple[tuple[int, int], ...] = ()
     format_1_until: int = 0  # a fork reads the replies up to this event as format 1 did
+    horizon: int | None = None  # a what-if's sample ends once it has made this many calls in all
 
     @property
     def is_program(self) -> bool:

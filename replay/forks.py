@@ -181,7 +181,7 @@ class Fork:
         started = replace(
             before, format=FORMAT, parent=origin, flips=tuple(sorted(flips)), format_1_until=0
         )
-        started = replace(started, reseeds=tuple(sorted(reseeds.items())))
+        started = replace(started, reseeds=tuple(sorted(reseeds.items())), horizon=None)
         return self.router.logged_in(started, checked_order(changes.order or before.order))
 
     def _check_shared_history(self, job: Job) -> None:

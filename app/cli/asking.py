@@ -54,6 +54,9 @@ def why(
     append: Annotated[
         str | None, Option(metavar="TEXT", help="With --where: add this text at the end.")
     ] = None,
+    horizon: Annotated[
+        int | None, Option(metavar="N", help="End each sample N calls after the change.")
+    ] = None,
     measure: Annotated[
         list[str] | None, Option(metavar="NAME[=SQL]", help="Measure this. May be repeated.")
     ] = None,
@@ -67,7 +70,7 @@ def why(
     format: flags.FormatFlag = Format.TEXT,
 ) -> None:
     """Explain an event, an edit or an agent, or measure what it caused."""
-    is_sampled = (samples, where, replace, append) != (None,) * 4
+    is_sampled = (samples, where, replace, append, horizon) != (None,) * 5
     is_for_a_what_if = is_sampled or reply or measure or dry_run or command
     if not what_if and (subject is None or is_for_a_what_if):
         raise BadInput(
@@ -86,6 +89,7 @@ def why(
                 where=where,
                 replace=replace,
                 append=append,
+                horizon=horizon,
                 measure=measure,
                 name=name,
                 scenario=scenario,

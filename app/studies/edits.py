@@ -15,7 +15,7 @@ from simledger.replay.forks import Changes
 from simledger.replay.recording import Recording
 from simledger.studies import measures as defined
 from simledger.studies.manifest import label_of
-from simledger.studies.planning import Plan, slug
+from simledger.studies.planning import Plan
 from simledger.studies.presentation import caveats_of
 from simledger.studies.results import Results
 from simledger.studies.samples import (
@@ -142,6 +142,7 @@ class PooledWhatIf:
         self, count: int | None, measure: defined.Measures | None, name: str | None, given: Sampling
     ) -> Plan:
         wanted, calls = checked_measures(self._runs, measure), len(self._edited)
+        given.check_horizon(wanted)
         # Within one run, it takes two samples to see whether a call's samples can differ.
         fewest = 1 if len(self._edited_runs) > 1 else max(2, math.ceil(FEWEST_PAIRS / calls))
         count = fewest if count is None else count
@@ -153,7 +154,7 @@ class PooledWhatIf:
                 f"{MAX_CELLS:,}. Pick fewer with " + option("where") + "."
             )
         digest = derive_seed(0, repr(self._edit)) % 2**24
-        samples = Samples(name or slug(f"{self._subject}-what-if-{digest:06x}"), given)
+        samples = Samples(name or given.name_from(f"{self._subject}-what-if-{digest:06x}"), given)
         for each in self._edited:
             samples.add_pairs(each.run, each.change, each.factors, count)
             if samples.is_served and not given.is_limited:

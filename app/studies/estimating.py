@@ -178,7 +178,11 @@ def _with_rules(setup: Setup) -> Setup:
 
 def _usage_of(run: Recording, setup: Setup, start: int = 0) -> Usage:
     router, usage = Router(setup.models, Options()), defaultdict[str, Counter[str]](Counter)
-    for record in run.events(LlmCalled, start=start):
+    beyond = (
+        run.seqs(LlmCalled.tag)[horizon:] if (horizon := setup.started.horizon) is not None else ()
+    )
+    last = beyond[0] - 1 if beyond else None
+    for record in run.events(LlmCalled, start=start, at=last):
         call = record.data
         schema = "" if call.schema is None else encode(run[call.schema].data["schema"]).decode()
         prompt = sum(map(_tokens_in, run.conversation(record.seq)))
@@ -186,7 +190,7 @@ def _usage_of(run: Recording, setup: Setup, start: int = 0) -> Usage:
         tokens = {"in": prompt + _tokens(schema), "out": min(_tokens(call.text), cap), "cap": cap}
         usage[router.role_serving(call.role)].update(calls=1, **tokens)
     if EMBEDDER in router.served:
-        for embedded in run.events(TextEmbedded, start=start):
+        for embedded in run.events(TextEmbedded, start=start, at=last):
             usage[EMBEDDER].update({"calls": 1, "in": _tokens(embedded.data.text)})
     return usage
 

@@ -3,14 +3,18 @@
 What-ifs and `bisect` are studies of such samples, and all of them are planned here.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
 
 from simledger.definition import Scenario
 from simledger.engine.gateway import Router
 from simledger.engine.models import Embedder, GivenModel, models_text
 from simledger.engine.options import Options
+from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, option, unknown
 from simledger.replay.forks import Changes, Fork
 from simledger.replay.recording import Recording
@@ -18,7 +22,7 @@ from simledger.studies import measures as defined
 from simledger.studies.cell_task import Setup
 from simledger.studies.cells import measures_in
 from simledger.studies.manifest import Cell, Condition, Manifest, digest_of, label_of
-from simledger.studies.planning import Parent, Plan, address_of, checked_name
+from simledger.studies.planning import Parent, Plan, address_of, checked_name, slug
 
 ORIGINAL, CHANGED = "original", "changed"
 
@@ -31,6 +35,21 @@ class Sampling:
     models: Mapping[str, GivenModel | Embedder]
     options: Options
     is_dry_run: bool
+    horizon: int | None = None  # the calls after the change at which a sample ends
+
+    def __post_init__(self) -> None:
+        if self.horizon is not None and (type(self.horizon) is not int or self.horizon < 0):
+            raise BadInput(option("horizon") + f" takes a number of calls, not {self.horizon!r}.")
+
+    def name_from(self, stem: str) -> str:
+        return slug(stem if self.horizon is None else f"{stem}-horizon-{self.horizon}")
+
+    def check_horizon(self, measures: Mapping[str, defined.Definition | None]) -> None:
+        if self.horizon is not None and not (measures and all(measures.values())):
+            raise BadInput(
+                "A sample that ends at " + option("horizon") + " has no results. Measure what it "
+                "logged with " + option("measure", "NAME=SELECT ...") + "."
+            )
 
     @property
     def is_limited(self) -> bool:
@@ -92,7 +111,11 @@ class Samples:
         self.is_served |= bool(fork.router.served)
         if not sampling.is_dry_run:
             self._routers.append(fork.router)
-        parts = scenario.source, job.started, job.files, fork.router.models
+        started = job.started
+        if sampling.horizon is not None:
+            earlier = bisect_right(run.seqs(LlmCalled.tag), seq)
+            started = msgspec.structs.replace(started, horizon=earlier + sampling.horizon)
+        parts = scenario.source, started, job.files, fork.router.models
         return Setup(address_of(scenario), *parts, sample_of=run.head)
 
     def check_endpoints(self) -> None:

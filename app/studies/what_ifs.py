@@ -113,11 +113,12 @@ def plan_what_if(
     """With no subject, every adoption is reversed, each in its own pair of arms."""
     changes = _changes_of(parent, subject, reply)
     wanted = checked_measures([parent], measures, to="rank by" if subject is None else None)
+    sampling.check_horizon(wanted)
     _check_samples(count, len(changes))
     stem = slug(f"{parent.name}-what-if-{'all' if subject is None else min(changes)}")
     if reply is not None:
         stem = slug(f"{stem}-{derive_seed(0, reply) % 2**24:06x}")
-    samples = Samples(name or stem, sampling)
+    samples = Samples(name or sampling.name_from(stem), sampling)
     for seq, change in changes.items():
         samples.add_pairs(parent, change, {"event": seq} if subject is None else {}, count)
     if subject is None and samples.is_served and not sampling.is_limited:
