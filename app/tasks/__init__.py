@@ -35,7 +35,8 @@ Other tables:
 
 from simledger.tasks.answers import final_answer
 from simledger.tasks.files import TaskFile, read_rows
-from simledger.tasks.reading import TaskSettings, choose_scorer, read_tasks
+from simledger.tasks.reading import TaskSettings, read_tasks
+from simledger.tasks.references import choose_scorer
 from simledger.tasks.scoring import FINAL_LINE, RESTATE, Score, score
 from simledger.tasks.tables import Row, json_rows, read_table, refuse_duplicates
 from simledger.tasks.task import Item, Task, fingerprint, split_tasks

@@ -1,10 +1,8 @@
-"""Finding the answer in a reply, and reading it as text, a number or a choice's letter."""
+"""Finding the answer in a reply, and reading it as text or as a choice's letter."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
-from fractions import Fraction
-from itertools import islice
 from string import ascii_uppercase as LETTERS
 from typing import NamedTuple
 
@@ -17,26 +15,13 @@ _WEAK_MARK = re.compile(r"(?i:\banswer(?: is\b:?|:))|^A:(?= *[-$.\d]\S*\s*\Z)", 
 _LAST_LINE_MARK = re.compile(r"^A:(?=.*\s*\Z)", re.MULTILINE)
 _REPEATED_MARK = re.compile(r"(?i)^(?:(?:the )?(?:final |correct )?answer(?: is\b:?| ?:)\s*)+")
 
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})"
-_NUMBER = re.compile(
-    rf"(?<![\w.])(?P<sign>[-+]?)[$€£¥₹]?(?P<late_sign>-?)"
-    rf"(?:(?P<whole>\d{{1,60}}) (?=\d{{1,9}}/[1-9]))?(?P<digits>{_DIGITS}(?:[eE][-+]?\d{{1,3}})?)"
-    rf"(?: ?/ ?(?P<below>[1-9]\d{{0,59}}))?(?!\d)(?: (?P<scale>(?i:{'|'.join(_SCALES)}))s?\b)?"
-)
-# Before or after a number, these make it part of a formula or a bound, or change its size.
-_LEADS_IN = re.compile(
-    r"(?:\\?(?:sqrt|log|ln|sin|cos|tan|frac|pm|[lg]eq?|neq?)|[√^<>≤≥≠±/]"
-    r"|\b(?:not|than|least|most|over|under|root of)|n't)[ ({$]*$"
-)
-_GOES_ON = re.compile(
-    r" ?(?:\\?sqrt|\\?pi\b|\\[dt]?frac|[√π²³^]|(?:squared|cubed|or (?:more|less|fewer))\b)"
-    r"|[.:]\d|(?:[a-fijknxyzBKM]|bn)\b| ?[-+*/] ?[a-z]\b(?!-)"
-)
-_NUMBER_WORD = re.compile(
-    r"(?i)\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w{3,5}teen"
-    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|dozen|hundred|thousand|[mb]illion)\b"
-)
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+SCALES |= {"千": 3, "万": 4, "萬": 4, "亿": 8, "億": 8}
+_AFTER_BOX = re.compile(rf"(?i)(?:[$ ]|\\\)|\\text\{{)*({'|'.join(SCALES)}|or [$\\]*-?\d+)")
+_DECLINED = re.compile(r"unknown|i (?:do not|don't) know")
+_SAME_WORDS = ({"yes", "true"}, {"no", "false"})
+_AS_A_LETTER = "Answer with the letter of one choice."
+_SPARE_WORDS = 2  # an unmarked reply that is longer than the reference by more is prose
 _LETTER_FIRST = re.compile(r"(?s)[(\[]?([A-Za-z])(?:[)\]]|[.:](?=\s)|(?<=[A-Z]) [-(])[.:]?(.*)")
 _HEDGE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly)\b")
 # Other ways to write the same thing, in the order in which they are undone.
@@ -48,20 +33,12 @@ _SPELLINGS = (
     (r"[−–]", "-"),
     (r"[\u2018\u2019]", "'"),
     (r"[“”]", '"'),
-    (r"^- (?=[$\d])", "-"),
     (r"(?<=\d)(?:\\,|[\xa0\u2009\u202f])(?=\d{3}\b)", ","),
-)
-_NUMBER_SPELLINGS = (
-    (r"[¼-¾⅐-⅞]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("\u2044", "/")),
-    (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2"),
-    (r"(?<=[-\s]) (?=\d+/)", ""),
-    (r"(?i)(?:\bnegative|^minus|(?<=\bis )minus) (?=[$\d])", "-"),
-    (r"\^\{?\\circ\}?|(?:(?<=\b[ckm]m)|(?<=\b[ms])|(?<=\bft)|(?<=\bin))\^\{?[23]\}?", ""),
 )
 
 
 class Unclear(Exception):
-    """An answer holds several candidates, or one that no pattern should try to read."""
+    """An answer cannot be read as the reference's kind of thing. Any text says how to write it."""
 
 
 class Marked(NamedTuple):
@@ -87,12 +64,18 @@ def marked_answer(text: str) -> Marked | None:
         rival = last_box(before)
         if box is None:
             raise Unclear
-        has_rival = rival not in (None, box) and is_hedged(before[-20:])
-        return Marked(f"{rival} or {box}" if has_rival else box, is_last=False)
+        joint = re.search(r"(,|\band|\bor)\W*$", before[-20:]) if rival not in (None, box) else None
+        if joint and joint[1] == "or":
+            return Marked(f"{rival} or {box}", is_last=False)
+        if joint:
+            raise Unclear
+        after = _AFTER_BOX.match(text, text.index(box, box_at + len("\\boxed{")) + len(box) + 1)
+        return Marked(f"{box} {after[1]}" if after else box, is_last=False)
     marks = marks or list(_WEAK_MARK.finditer(text)) or list(_LAST_LINE_MARK.finditer(text))
     if not marks:
         return None
     rest = re.sub(r"(?m)^ *```\w*$", "", text[marks[-1].end() :])
+    is_below = not rest.partition("\n")[0].strip("*_ \r")
     rest = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", rest).strip()  # bold, but not 2**3
     lines = [line.strip() for line in _REPEATED_MARK.sub("", rest).splitlines() if line.strip()]
     while len(lines) > 1 and lines[0].endswith(":"):  # such as "The total is:"
@@ -101,8 +84,14 @@ def marked_answer(text: str) -> Marked | None:
         return None
     if lines[0] in ("$$", "\\["):
         return Marked(" ".join(lines), is_last=True)
-    if len(lines) > 1 and all(re.match(r"[-*•] ", line) for line in lines[:2]):
+    if is_below and re.match(r"- \W*\d", lines[0]):  # a bullet, or a minus sign
         raise Unclear
+    if len(lines) > 1 and all(re.match(r"(?:[-*•]|\d\.) ", line) for line in lines[:2]):
+        raise Unclear
+    if is_below and len(lines) > 1 and re.fullmatch(r"[^\d ]+ \D+[.!]", lines[0]):  # a preamble
+        raise Unclear
+    if is_below:
+        lines[0] = re.sub(r"^[-*•] ", "", lines[0])
     return Marked(lines[0], is_last=len(lines) == 1)
 
 
@@ -117,10 +106,10 @@ def last_box(text: str) -> str | None:
 
 def bare(text: str) -> str:
     """An answer less its letter case, spacing, wrapping and full stop."""
-    plain = " ".join(unicodedata.normalize("NFC", _respelt(text)).casefold().split())
-    plain = re.sub(r"(?<=\d) (?=[^\W\d]|[%°])|(?<=,) ", "", plain)
+    plain = " ".join(unicodedata.normalize("NFC", respelt(text)).casefold().split())
+    plain = re.sub(r"(?<=\d) (?=[^\W\d])|(?<=\W)(?<!^-) | (?=\W)", "", plain)
     unwrapped = re.sub(r"(?:\.|(?<=[^\W\d])!)$", "", plain).strip("*`\"' ").removesuffix(".")
-    return re.sub(r"^\$(.+)\$$", r"\1", unwrapped) or plain
+    return re.sub(r"^([$_])(.+)\1$", r"\2", unwrapped) or plain
 
 
 def as_latex(answer: str) -> str:
@@ -129,6 +118,13 @@ def as_latex(answer: str) -> str:
     text = re.sub(r"(?<=\S) \([^()]{0,99}[A-Za-z]{3} [^()]{0,99}\)", "", text)
     text = re.sub(r"(?:(?<!\\)sqrt|√)\(([^()]*)\)", r"\\sqrt{\1}", text)
     return re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
+
+
+def formula_and_words(answer: str) -> tuple[str, str]:
+    """An answer up to its first word outside braces, and the rest."""
+    text = answer.removesuffix(".")
+    word = re.search(r",?(?:^|\s)(?!and\b)[^\W\d_]{3,}\b(?![^{]*})", text)
+    return (text[: word.start()], text[word.start() :]) if word else (text, "")
 
 
 def is_hedged(answer: str) -> bool:
@@ -141,23 +137,27 @@ def as_letter(text: str) -> str | None:
     return found[1].upper() if found else None
 
 
-def letter_given(answer: str, choices: Sequence[str]) -> str | None:
-    """The choice that an answer names, by its letter or its text."""
-    text = re.sub(r"(?i)^(?:option|choice) ", "", re.sub(r"[*`$]", "", _respelt(answer)).strip())
-    by_text: dict[str, str] = {}
-    for letter, choice in zip(LETTERS, choices, strict=False):
-        by_text.setdefault(bare(choice), letter)
-    if alone := as_letter(text):
-        return alone if not choices or alone in by_text.values() else by_text.get(bare(text), alone)
-    if bare(answer) in by_text:
-        return by_text[bare(answer)]
-    if not (found := _LETTER_FIRST.match(text)):
-        if re.search(r"\b(?!I )[A-Z]\b", text) or any(each in bare(answer) for each in by_text):
-            raise Unclear
-        return None
+def has_declined(answer: str) -> bool:
+    return bool(_DECLINED.fullmatch(bare(answer)))
+
+
+def letter_given(answer: str, choices: Sequence[str]) -> str:
+    """The choice that an answer names, by its letter or its text. Raises `Unclear` for none."""
+    text = re.sub(r"(?i)^(?:option|choice) ", "", re.sub(r"[*`$]", "", respelt(answer)).strip())
+
+    def letters_of(said: str) -> list[str]:
+        return [at for at, each in zip(LETTERS, choices, strict=False) if bare(each) == bare(said)]
+
+    alone, by_text = as_letter(text), letters_of(answer)
+    if alone and (not choices or alone in LETTERS[: len(choices)]):
+        return alone
+    if len(by_text) == 1:
+        return by_text[0]
+    if by_text or not (found := _LETTER_FIRST.match(text)):
+        raise Unclear(_AS_A_LETTER if not choices else "")
     letter, rest = found[1].upper(), found[2].strip()
-    if bare(rest) in by_text:
-        is_doubtful = by_text[bare(rest)] != letter
+    if by_text := letters_of(rest):
+        is_doubtful = letter not in by_text
     else:
         is_doubtful = bool(re.search(r"\([A-Z]\)|\b[A-Z]\)|(?:\b(?:or|and)|,) [A-Z]\b", rest))
     if is_doubtful:
@@ -165,54 +165,41 @@ def letter_given(answer: str, choices: Sequence[str]) -> str | None:
     return letter
 
 
-def number_given(answer: str, question: str = "") -> Fraction | None:
-    """The one number that an answer gives. Of `6 * 7 = 42`, that is 42."""
-    text = re.sub(
-        r"(?<=\S) \([^()]*\)",
-        lambda aside: aside[0] if is_hedged(aside[0]) else "",
-        _respelt_number(answer),
-    )
-    values = set()
-    for clause in re.split(r"\b(?:or|and)\b(?! (?:more|less|fewer))|[;\n]|[,.] ", text):
-        result = re.split(r"(?<![<>!])=", clause)[-1]
-        rest = _NUMBER.sub(" ", result)
-        numbers = list(islice(_NUMBER.finditer(result), 2))
-        if len(numbers) > 1 or _NUMBER_WORD.search(rest) or re.search(r"(?<![^\W\d])\d", rest):
-            raise Unclear
-        for number in numbers:
-            before = result[: number.start()][-20:].replace("=", "")
-            if _LEADS_IN.search(before) or _GOES_ON.match(result, number.end()):
-                raise Unclear
-            values.add(_value(number, question))
-    if len(values) > 1:
+def is_same_text(reference: str, answer: str, is_marked: bool, is_restated: bool) -> bool:
+    """Raises `Unclear` if the answer may be the reference in another form, or with more words."""
+    wanted, given = bare(reference), bare(answer)
+    accepted = next((words for words in _SAME_WORDS if wanted in words), {wanted})
+    if given in accepted or (not is_marked and bare(answer.splitlines()[-1]) in accepted):
+        return True
+    is_prose = not is_marked and len(answer.split()) > len(reference.split()) + _SPARE_WORDS
+    if is_prose or _kind(wanted) != _kind(given):
         raise Unclear
-    return values.pop() if values else None
+    letters = [re.findall(r"[^\W\d]+", text) for text in (wanted, given)]
+    has_other_unit = re.search(r"\d", wanted + given) and letters[0] != letters[1]
+    may_mean_yes_or_no = len(accepted) > 1 and not any(given in each for each in _SAME_WORDS)
+    # "It is Paris" and "not Paris" both hold the reference, and only the agent can say which.
+    is_near = wanted in given or _overlap(wanted, given)
+    if not is_restated and (has_other_unit or may_mean_yes_or_no or is_near):
+        raise Unclear
+    return False
 
 
-def as_number(text: str, question: str = "") -> Fraction | None:
-    """The value of a text that is one number, with at most a currency or per cent sign."""
-    found = _NUMBER.fullmatch(re.sub(r"\s?[%$€£]$", "", _respelt_number(text)))
-    return _value(found, question) if found else None
+def _kind(text: str) -> str:
+    """Words, or figures in some pattern, such as that of a date."""
+    if not re.match(r"\W*\d", text) and len(re.findall(r"\d", text)) < len(text) / 3:
+        return "words"
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"[^\w/:]", "", re.sub(r"\d[\d.]*", "0", text)))
 
 
-def _respelt(text: str) -> str:
+def _overlap(*texts: str) -> bool:
+    """Whether the texts share a word or one holds the other, accents and punctuation aside."""
+    unaccented = (re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", t)) for t in texts)
+    first, second = (re.findall(r"[^\W_]+", text) or [text] for text in unaccented)
+    shorter, longer = sorted(map("".join, (first, second)), key=len)
+    return shorter in longer or not set(first).isdisjoint(second)
+
+
+def respelt(text: str) -> str:
     for pattern, plain in _SPELLINGS:
         text = re.sub(pattern, plain, text)
     return text
-
-
-def _respelt_number(text: str) -> str:
-    text = _respelt(text.strip())
-    for pattern, plain in _NUMBER_SPELLINGS:
-        text = re.sub(pattern, plain, text)
-    return text.strip()
-
-
-def _value(found: re.Match[str], question: str) -> Fraction:
-    size = Fraction(found["digits"].replace(",", "")) / int(found["below"] or 1)
-    size += int(found["whole"] or 0)
-    scale = (found["scale"] or "").lower()
-    # If the question asks for the number "in millions", then "2.5 million" is 2.5.
-    if scale and not re.search(rf"(?i)\b(?:in|many) (?:[$€£] ?)?{scale}", question):
-        size *= 10 ** _SCALES[scale]
-    return -size if "-" in (found["sign"], found["late_sign"]) else size

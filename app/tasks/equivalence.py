@@ -17,14 +17,17 @@ from functools import cache
 from typing import Any
 
 TIMEOUT_S = 10
-VERSION = 2  # raise it when a verdict could change, so that a fork does not reuse the old ones
+VERSION = 3  # raise it when a verdict could change, so that a fork does not reuse the old ones
 _SMALL = 1e-3
 
 _one_at_a_time = threading.Lock()
 
 
-def equivalent(reference: str, answer: str, is_marked: bool) -> bool:
-    """Whether two pieces of mathematics are equal. Raises if that cannot be settled in time."""
+def equivalent(reference: str, answer: str, is_marked: bool) -> bool | None:
+    """Whether two pieces of mathematics are equal, or None if they are not of one kind.
+
+    Raises if that cannot be settled in time.
+    """
     with _one_at_a_time:
         if _worker().poll() is not None:
             _worker.cache_clear()
@@ -33,8 +36,8 @@ def equivalent(reference: str, answer: str, is_marked: bool) -> bool:
         print(json.dumps([TIMEOUT_S, reference, answer, is_marked]), file=worker.stdin)
         if not (line := worker.stdout.readline()):
             _stop(worker)
-    verdict = json.loads(line) if line else "the check ran out of time or memory"
-    if not isinstance(verdict, bool):
+    verdict: bool | str | None = json.loads(line) if line else "the check ran out of time or memory"
+    if isinstance(verdict, str):
         raise RuntimeError(verdict)
     return verdict
 
@@ -58,22 +61,33 @@ def _stop(worker: "subprocess.Popen[str]") -> None:
         worker.kill()
 
 
-def _compare(reference: str, answer: str, is_marked: bool) -> bool:
+def _compare(reference: str, answer: str, is_marked: bool) -> bool | None:
     from math_verify import parse, verify
 
     def read(text: str) -> list[Any]:
         found: list[Any] = parse(text, parsing_timeout=None, raise_on_error=True)
         return found
 
-    # The library finds LaTeX only inside delimiters, so a bare answer gets a box, less any units.
-    formula = re.split(r",?(?:^|\s)(?!and\b)[A-Za-z]{3,}\b(?![^{]*})", answer)[0].removesuffix(".")
-    is_bare = is_marked and formula and not re.search(r"(?<!\\)(\$|\\[(\[])", answer)
+    # The library finds LaTeX only inside delimiters, so a bare answer gets a box.
+    is_bare = is_marked and not re.search(r"(?<!\\)(\$|\\[(\[])", answer)
     wanted = read(f"\\boxed{{{reference.strip('$')}}}")
-    given = read(f"\\boxed{{{formula}}}" if is_bare else answer)
+    given = read(f"\\boxed{{{answer}}}" if is_bare else answer)
     if not wanted:
         raise ValueError("the reference cannot be read")
-    is_equal = verify(wanted, given, timeout_seconds=None, raise_on_error=True)
-    return bool(is_equal) and not _are_small_and_apart(wanted[0], given[0])
+    if verify(wanted, given, timeout_seconds=None, raise_on_error=True):
+        return not _are_small_and_apart(wanted[0], given[0])
+    # From prose the library picks one formula, which may not be the answer.
+    return False if is_marked and given and _are_of_one_kind(wanted[0], given[0]) else None
+
+
+def _are_of_one_kind(wanted: Any, given: Any) -> bool:
+    """The library leaves what it cannot parse as text, and reads a word as a product of letters."""
+    if isinstance(wanted, str) or isinstance(given, str):
+        return False
+    is_equation = [getattr(each, "is_Relational", False) for each in (wanted, given)]
+    if is_equation == [False, True] and given.lhs.is_Symbol and given.rel_op == "==":
+        given = given.rhs
+    return bool(given.free_symbols <= wanted.free_symbols)
 
 
 def _are_small_and_apart(*values: Any) -> bool:
@@ -96,7 +110,7 @@ def _serve() -> None:
         # This watchdog needs no signal, and ends even one long operation on big integers.
         faulthandler.dump_traceback_later(timeout_s, exit=True, file=nowhere)
         try:
-            verdict: bool | str = _compare(*arguments)
+            verdict: bool | str | None = _compare(*arguments)
         except Exception as error:
             verdict = f"the check failed with {type(error).__name__}"
         faulthandler.cancel_dump_traceback_later()

@@ -135,8 +135,11 @@ def _as_shown(cell: Any) -> str:
         return f"{value.hour}:{value.minute:02}"
     if type(value) not in (int, float):
         return "" if value is None else str(value)
-    if style.endswith("%"):
-        return f"{value * 100:.15g}%"
+    # A per cent sign multiplies by 100, unless it is quoted or escaped. `_x` and `*x` only pad.
+    style = re.sub(r"[_*].", "", style).partition(";")[0]
+    if "%" in style:
+        is_scaled = "%" in re.sub(r'"[^"]*"|\\.', "", style)
+        return f"{value * 100 if is_scaled else value:.15g}%"
     digits = str(value) if isinstance(value, int) else f"{value:.15g}"
     return digits.zfill(len(style)) if re.fullmatch("0+", style) else digits
 
@@ -150,7 +153,11 @@ def _parquet_as_json_lines(content: bytes) -> str:
         copy.write_bytes(content)
         lines, size = [], 0
         try:
-            database.execute("SELECT to_json(_row) FROM read_parquet(?) AS _row", [str(copy)])
+            rows, path = "FROM read_parquet(?) AS _row", [str(copy)]
+            [(_, kind, *_)] = database.execute(f"DESCRIBE SELECT _row {rows}", path).fetchall()
+            # JSON would widen a 32-bit 0.1 to 0.10000000149011612, and its text does not.
+            kind = re.sub(r'("[^"]*")|\bFLOAT\b(?! [A-Z])', lambda at: at[1] or "VARCHAR", kind)
+            database.execute(f"SELECT to_json(_row::{kind}) {rows}", path)
             while size <= MAX_FILE_BYTES and (row := database.fetchone()):
                 lines.append(row[0])
                 size += len(row[0]) + 1

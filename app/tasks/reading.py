@@ -1,9 +1,9 @@
-"""From a table's rows to tasks: what each column is for, and which scorer suits each answer."""
+"""From a table's rows to tasks: what each column is for, by its name or by a template."""
 
 import ast
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from string import ascii_uppercase as LETTERS
@@ -13,9 +13,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from simledger.engine.config import InputFile
 from simledger.engine.random import Stream
-from simledger.events.errors import Message, joined, message_of, option
-from simledger.tasks.answers import as_letter, as_number, bare, last_box
+from simledger.events.errors import joined, message_of
+from simledger.tasks.answers import as_letter, bare
 from simledger.tasks.files import TaskFile
+from simledger.tasks.references import choose_scorer, refuse_doubtful
 from simledger.tasks.tables import (
     MissingColumn,
     Row,
@@ -23,11 +24,12 @@ from simledger.tasks.tables import (
     plain_name,
     refuse_duplicates,
     rows_of,
+    setting,
 )
 from simledger.tasks.task import Task, split_tasks
+from simledger.tasks.templates import RowTemplate
 
 MAX_PROMPT_LENGTH = 1_000_000
-_MAX_WORDS_TO_MATCH = 15
 
 _QUESTION = (
     *("question", "prompt", "problem", "instruction", "input", "query", "task", "questions"),
@@ -63,14 +65,10 @@ _SPLITS = {"train": "train", "training": "train"} | dict.fromkeys(
     ("test", "testing", "eval", "dev", "val", "valid", "validation"), "test"
 )
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
-_WORKED_ANSWER = re.compile(r"(?:\n ?A:|\s####) *(\S+)\Z")  # how GSM8K's files end a solution
-_LATEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi|left)|\w\^[\w{(]")
+# The columns that hold what the templates make. No column of a file has a space in its name.
+_MADE = {part: f"{part} template's result" for part in ("question", "choices", "answer")}
 
 Adapt = Callable[[Task, Row], Task]
-
-
-def _setting(name: str, value: Any = None, *, blank: str = "") -> Message:
-    return option("config", value, key=name, blank=blank)
 
 
 def _listed(value: Any) -> Any:
@@ -83,6 +81,11 @@ def _listed(value: Any) -> Any:
 _Names = Annotated[list[str], BeforeValidator(_listed)]
 
 
+def _template(description: str) -> Any:
+    """An unset template stays out of the log, so that runs from before templates still replay."""
+    return Field(default=None, description=description, exclude_if=lambda value: value is None)
+
+
 class TaskSettings(BaseModel):
     """Settings that name task files and say how to read them. Subclass it in your own settings."""
 
@@ -91,6 +94,9 @@ class TaskSettings(BaseModel):
     test_size: int = Field(default=40, ge=0, description="The most held-out tasks to test on.")
     question_column: str | None = Field(default=None, description="Unset: found by its name.")
     answer_column: str | None = Field(default=None, description="Unset: found by its name.")
+    question_template: str | None = _template("Jinja over a row: all that agents are asked.")
+    choices_template: str | None = _template("Jinja over a row: the list of choices.")
+    answer_template: str | None = _template("Jinja over a row: the answer, or a list of them.")
     context_columns: _Names = Field(default=[], description="More columns that agents see.")
     ignore_columns: _Names = Field(
         default=[], description="Columns to leave out. *: all whose use is unknown."
@@ -99,9 +105,9 @@ class TaskSettings(BaseModel):
     choice_answers: Literal["auto", "letter", "text", "from_0", "from_1"] = Field(
         default="auto", description="How the answer column names the right choice."
     )
-    scorer: Literal["auto", "exact", "numeric", "choice", "maths", "judge"] = Field(
-        default="auto", description="How answers are compared. auto goes by each reference."
-    )
+    scorer: Literal[
+        "auto", "auto+exact", "auto+judge", "exact", "numeric", "choice", "maths", "judge"
+    ] = Field(default="auto", description="How answers are compared. auto goes by each reference.")
 
     def read(self, text: str) -> list[Task]:
         """The tasks in one file's text. Override it to read another format."""
@@ -111,7 +117,7 @@ class TaskSettings(BaseModel):
         """The tasks of both files. Those of `test_tasks` are marked as tests."""
         if self.tasks is None:
             raise ValueError(
-                "There are no tasks. Give a file of them with " + _setting("tasks", blank="PATH")
+                "There are no tasks. Give a file of them with " + setting("tasks", blank="PATH")
             )
         tasks = self._read_file("tasks", self.tasks)
         held_out = self._read_file("test_tasks", self.test_tasks) if self.test_tasks else []
@@ -121,11 +127,11 @@ class TaskSettings(BaseModel):
         """Training and held-out tasks, shuffled. Either list may be empty if there are few."""
         return split_tasks(self.all_tasks(), self.test_size, stream)
 
-    def _read_file(self, setting: str, file: InputFile) -> list[Task]:
+    def _read_file(self, name: str, file: InputFile) -> list[Task]:
         try:
             return self.read(file.text)
         except ValueError as error:
-            raise ValueError(f"{setting}: " + message_of(error)) from None
+            raise ValueError(f"{name}: " + message_of(error)) from None
 
 
 def read_tasks(
@@ -142,41 +148,67 @@ def read_tasks(
     which are then not asked about.
     """
     settings = settings or TaskSettings()
-    rows = _rows(text, settings, needs_answers)
+    templates = _templates(settings)
+    rows = _rows(text, settings, needs_answers, templates)
     lengths = _longest_cells(rows)
     layouts: dict[tuple[str, ...], _Layout] = {}
     laid_out = []
     for row in rows:
         if (columns := tuple(row.cells)) not in layouts:
-            layouts[columns] = _layout(row, settings, lengths, own_columns)
+            layouts[columns] = _layout(row, settings, lengths, own_columns, templates)
         if needs_answers and layouts[columns].answer is None:
             raise ValueError(
                 f"{row.place}: there is no answer column beside the choices. "
-                "Name it with " + _setting("answer_column", blank="NAME")
+                "Name it with " + setting("answer_column", blank="NAME")
             )
-        laid_out.append((row, layouts[columns]))
+        made = {_MADE[part]: each.cell(row) for part, each in templates.items()}
+        laid_out.append((row._replace(cells=row.cells | made), layouts[columns]))
     tasks = [_task_of(row, layout) for row, layout in laid_out]
     rows = [_with_usual_names(row, layout) for row, layout in laid_out]
     refuse_duplicates(rows)
     pairs = zip(_with_letters(tasks, rows, settings.choice_answers), rows, strict=True)
-    if adapt:
-        return [adapt(task, row) for task, row in pairs]
-    return [choose_scorer(task, settings.scorer, row) for task, row in pairs]
+    adapt = adapt or (lambda task, row: choose_scorer(task, settings.scorer, row))
+    tasks = [adapt(task, row) for task, row in pairs]
+    refuse_doubtful(tasks, rows, settings.scorer)
+    return tasks
 
 
-def _rows(text: str, settings: TaskSettings, needs_answers: bool) -> list[Row]:
+def _templates(settings: TaskSettings) -> dict[str, RowTemplate]:
+    """The templates that are set, by the part of a task that each makes."""
+    for template, other in (
+        ("question_template", "question_column"),
+        ("question_template", "context_columns"),
+        ("answer_template", "answer_column"),
+    ):
+        if getattr(settings, template) and getattr(settings, other):
+            raise ValueError(
+                f"{template} takes the place of {other}. Drop " + setting(other, blank="NAME")
+            )
+    sources = {part: getattr(settings, f"{part}_template") for part in _MADE}
+    return {part: RowTemplate(f"{part}_template", text) for part, text in sources.items() if text}
+
+
+def _rows(
+    text: str, settings: TaskSettings, needs_answers: bool, templates: Mapping[str, RowTemplate]
+) -> list[Row]:
     asked, answered = settings.question_column, settings.answer_column
     if asked and answered and plain_name(asked) == plain_name(answered):
         raise ValueError("question_column and answer_column are one column. Change either")
     required = {"question": _candidates(asked, _QUESTION, settings)}
     if needs_answers or answered:
         required["answer"] = _candidates(answered, _ANSWER, settings)
+    required |= {part: each.columns for part, each in templates.items()}
     try:
-        rows = rows_of(text, required, settings.column_names)
+        rows = rows_of(text, required, settings.column_names, integers=bool(templates))
     except MissingColumn as missing:
-        advice = f"{missing}, or name it with " + _setting(f"{missing.column}_column", blank="NAME")
+        part = missing.column
+        template = setting(f"{part}_template", blank="TEMPLATE")
+        if part in templates:
+            raise ValueError(f"{missing}, or correct " + template) from None
+        advice = f"{missing}, name it with " + setting(f"{part}_column", blank="NAME")
+        advice += ", or build it from any fields with " + template
         if not is_json(text) and not settings.column_names:
-            advice += ". If there is no header row, add " + _setting(
+            advice += ". If there is no header row, add " + setting(
                 "column_names", ["question", "answer"]
             )
         raise ValueError(advice) from None
@@ -218,20 +250,44 @@ class _Layout(NamedTuple):
 
 
 def _layout(
-    row: Row, settings: TaskSettings, lengths: dict[str, int], own: Collection[str]
+    row: Row,
+    settings: TaskSettings,
+    lengths: dict[str, int],
+    own: Collection[str],
+    templates: Mapping[str, RowTemplate],
 ) -> _Layout:
     ignored = set(map(plain_name, settings.ignore_columns))
     extra = list(map(plain_name, settings.context_columns))
-    names = _candidates(settings.question_column, _QUESTION, settings)
-    question = next(name for name in names if name in row.cells)
-    taken = {question, plain_name(settings.answer_column or ""), *ignored, *extra}
+    spoken_for = {name for each in templates.values() for name in each.columns}
+    if "question" in templates:
+        question, shown = _MADE["question"], templates["question"].columns
+    else:
+        names = _candidates(settings.question_column, _QUESTION, settings)
+        question = next(name for name in names if name in row.cells)
+        shown = [question]
+    taken = {*shown, plain_name(settings.answer_column or ""), *ignored, *extra}
     free = [name for name in row.cells if name not in taken and name in lengths]
-    choices = [name for name in free if name in _CHOICE_LISTS][:1] or _choice_columns(free)
-    answer = _answer_column(row, settings, {question, *choices})
+    if "choices" in templates:
+        choices = [_MADE["choices"]]
+    else:
+        choices = [name for name in free if name in _CHOICE_LISTS][:1] or _choice_columns(free)
+    if "answer" in templates:
+        answer: str | None = _MADE["answer"]
+    else:
+        answer = _answer_column(row, settings, {question, *choices})
+        _refuse_empty_column(answer, free, lengths)
+    id_column = next((name for name in _ID if name in free), None)
+    if "question" in templates:
+        if answer in shown:
+            raise ValueError(
+                f"question_template would show agents the answer, {answer!r}. Take it out"
+            )
+        return _Layout(question, answer, id_column, [], choices)
     if answer in extra:
         raise ValueError(f"context_columns would show agents the answer, {answer!r}. Take it out")
     context = [name for name in free if name in _CONTEXT] + extra
     used = {*_ANSWER[:-1], *_WORKINGS, *_ID, answer, *context, *choices, *map(plain_name, own)}
+    used |= spoken_for
     used |= {n for n in free if _METADATA.fullmatch(n) and lengths[n] <= _MAX_METADATA_LENGTH}
     unknown = [name for name in free if name not in used]
     if unknown and "*" not in settings.ignore_columns:
@@ -239,12 +295,24 @@ def _layout(
         raise ValueError(
             f"{row.place}: it is not clear whether agents should see {listed}. Show what the "
             "question needs with "
-            + _setting("context_columns", unknown[:30])
+            + setting("context_columns", unknown[:30])
             + ", and leave out the rest with "
-            + _setting("ignore_columns", unknown[:30])
+            + setting("ignore_columns", unknown[:30])
+            + ". Or write the whole question with "
+            + setting("question_template", blank="TEMPLATE")
         )
-    id_column = next((name for name in _ID if name in free), None)
     return _Layout(question, answer, id_column, context, choices)
+
+
+def _refuse_empty_column(
+    answer: str | None, others: Sequence[str], filled: Collection[str]
+) -> None:
+    candidates = [name for name in others if name in _ANSWER[:-1]]
+    if answer and answer not in filled and candidates:
+        raise ValueError(
+            f"the column {answer!r} is empty in every row. Take the answers from another with "
+            + joined(" or ", (setting("answer_column", name) for name in candidates))
+        )
 
 
 def _choice_columns(names: Sequence[str]) -> list[str]:
@@ -266,7 +334,7 @@ def _answer_column(row: Row, settings: TaskSettings, taken: set[str]) -> str | N
         if len(found := [name for name in group if name in present]) > 1:
             raise ValueError(
                 f"{row.place}: the answer could be in {' or '.join(map(repr, found))}. "
-                "Name the column with " + _setting("answer_column", blank="NAME")
+                "Name the column with " + setting("answer_column", blank="NAME")
             )
         if found:
             return found[0]
@@ -280,6 +348,14 @@ def _with_usual_names(row: Row, layout: _Layout) -> Row:
 
 
 def _task_of(row: Row, layout: _Layout) -> Task:
+    for part, column in (("question", layout.question), ("answer", layout.answer)):
+        cell = row.cells.get(column or "")
+        if isinstance(cell, dict) and not (part == "answer" and isinstance(cell.get("text"), list)):
+            raise ValueError(
+                f"{row.place}: the {part} is a JSON object of {', '.join(cell):.200}. "
+                f"Pick from it, as in {{{{ {part}.field }}}}, with "
+                + setting(f"{part}_template", blank="TEMPLATE")
+            )
     choices, answers = _choices(row, layout.choices), _answers(row, layout.answer)
     if choices and len(answers) > 1:
         raise ValueError(
@@ -363,11 +439,12 @@ def _choices(row: Row, columns: Sequence[str]) -> list[str]:
     if cells == []:
         return []
     is_listed = isinstance(cells, list) and 2 <= len(cells) <= len(LETTERS)
+    is_listed = is_listed and not any(isinstance(cell, list | dict) for cell in cells)
     order = "".join(map(str, labels or ())).upper()
     if not is_listed or not (LETTERS.startswith(order) or "123456789".startswith(order)):
         raise ValueError(
             f"{row.place}: the choices are no list of 2 to {len(LETTERS)} texts in order. Give a "
-            "JSON list, or show them as they are with " + _setting("context_columns", list(columns))
+            "JSON list, or make one with " + setting("choices_template", blank="TEMPLATE")
         )
     texts = _texts(row, "choice", cells)
     lettered = [
@@ -377,12 +454,12 @@ def _choices(row: Row, columns: Sequence[str]) -> list[str]:
     return [each[1] for each in lettered if each] if all(lettered) else texts
 
 
-def _with_letters(tasks: list[Task], rows: Sequence[Row], setting: str) -> list[Task]:
+def _with_letters(tasks: list[Task], rows: Sequence[Row], chosen: str) -> list[Task]:
     """Give each task with choices the right one's letter as its reference.
 
     A 2 may be the second choice, the third, or the one that reads "2". The whole file decides.
     """
-    ways = ["letter", "text", "from_0", "from_1"] if setting == "auto" else [setting]
+    ways = ["letter", "text", "from_0", "from_1"] if chosen == "auto" else [chosen]
     readings: dict[str, list[Task]] = {way: [] for way in ways}
     for task, row in zip(tasks, rows, strict=True):
         for way in list(readings):
@@ -399,7 +476,7 @@ def _with_letters(tasks: list[Task], rows: Sequence[Row], setting: str) -> list[
     if any(other != first for other in others):
         raise ValueError(
             "the answers could name the choices in more than one way. Say which with "
-            + joined(" or ", (_setting("choice_answers", way) for way in readings))
+            + joined(" or ", (setting("choice_answers", way) for way in readings))
             + " (from_0: the first choice is 0)"
         )
     return first
@@ -419,65 +496,3 @@ def _lettered(task: Task, way: str) -> Task | None:
         number = re.fullmatch(r"(\d{1,2})(?:\.0)?", answer)
         index = int(number[1]) - (way == "from_1") if number else -1
     return replace(task, reference=LETTERS[index]) if 0 <= index < len(texts) else None
-
-
-def choose_scorer(task: Task, setting: str = "auto", row: Row | None = None) -> Task:
-    """The task with the scorer that `setting` names or, for "auto", that suits its reference.
-
-    A worked solution gives way to its result: the number after `####`, or its last box.
-    Raises ValueError if comparing with the reference could mark right answers wrong.
-    """
-    if task.reference is None or setting == "judge":
-        return replace(task, scorer=setting)
-    row = row or Row(task.id, {})
-    answers = [task.reference, *(text for text, _ in task.alternatives)]
-    (reference, scorer), *others = (
-        each for answer in answers for each in _readings(answer, setting, row)
-    )
-    return replace(task, reference=reference, scorer=scorer, alternatives=others)
-
-
-def _readings(answer: str, setting: str, row: Row) -> list[tuple[str, str]]:
-    """The texts that an answer accepts, each with its scorer."""
-    is_boxed = "\\boxed" in str(row.cells.get("solution"))
-    if worked := _WORKED_ANSWER.search(answer):
-        answer = re.sub(r"(?<=\d),(?=\d{3}\b)", "", worked[1])
-    elif box := last_box(answer):
-        answer, is_boxed = box, True
-    if setting in ("exact", "maths") or (setting == "auto" and is_boxed):
-        return [(answer, "maths" if setting == "auto" else setting)]
-
-    def refuse(why: str) -> ValueError:
-        return ValueError(f"{row.place}: the answer {answer!r:.60} " + why)
-
-    if setting != "numeric" and as_letter(answer):
-        return [(answer, "choice")]
-    if setting == "choice":
-        raise refuse("is not a choice's letter. Change it, or leave `scorer` unset")
-    is_number, digits = as_number(answer) is not None, answer.strip("-−$€£% \xa0")
-    if not is_number and re.fullmatch(r"[\d.\s]*\d,\d+", digits):
-        # -2,1 is a decimal or a list. No reply gives one by mistake for the other, so both pass.
-        decimal = re.sub(r"(?<=\d)[.\s](?=\d)", "", answer).replace(",", ".")
-        return [(answer, "maths"), (decimal, "numeric")][setting == "numeric" :]
-    if setting == "numeric":
-        if not is_number:
-            raise refuse("is not a number. Change it, or leave `scorer` unset")
-        return [(answer, "numeric")]
-    # Spreadsheets separate by semicolons in the countries that swap the comma and the point.
-    if row.separator == ";" and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
-        raise refuse(
-            "can be read in two ways in a file with semicolons. "
-            "If a point marks decimals and a comma thousands, say so with "
-            + _setting("scorer", "numeric")
-        )
-    if len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", answer)) > _MAX_WORDS_TO_MATCH:
-        raise refuse(
-            "is prose, which a reply will hardly match word for word. "
-            "Have a model mark it with "
-            + _setting("scorer", "judge")
-            + ", or insist with "
-            + _setting("scorer", "exact")
-        )
-    if is_number and not re.match(r"\+|0\d", answer):  # 007 is not seven
-        return [(answer, "numeric")]
-    return [(answer, "maths" if _LATEX.search(answer) else "exact")]

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from simledger.engine.replies import EffectFailed, Reply, UnusableReply
 from simledger.engine.run import Run
 from simledger.projections import portable
-from simledger.tasks import answers, equivalence
+from simledger.tasks import answers, equivalence, numerals
 from simledger.tasks.answers import Marked, Unclear
 from simledger.tasks.task import Item, Task
 
@@ -26,15 +26,13 @@ _JUDGE_BRIEFING = (
 )
 _POINTS = re.compile(r"Points:\s*(\d{1,6}(?:\.\d+)?)\s*,\s*Item:", re.IGNORECASE)
 _TOKENS_FOR_A_VERDICT = 512
-_RELATIVE_TOLERANCE = Fraction(1, 10**6)
-_SAME_WORDS = ({"yes", "true"}, {"no", "false"})
 
 
 @dataclass(frozen=True)
 class Score:
     """`value` is from 0 to 1, or None for unscored. `causes` are the calls that scoring made.
 
-    `note` is "" or says what was unusual: "cut off", "restated", "unclear" or "scorer failed".
+    `note` is "", "restated", "unclear", "no answer", "cut off" or "scorer failed".
     `gain` is for a scenario that rewards something other than the score. No scorer sets it.
     """
 
@@ -64,9 +62,10 @@ async def score(
 ) -> Score:
     """Score a reply to a task. A missing answer scores 0, and a failed scorer gives None.
 
-    If the reply gives no single answer, the model of `role` is asked once, as `actor`, to restate
-    it. With no `role`, or if that is no clearer, it scores 0. An answer that a token limit may
-    have shortened is unscored: a `Reply` knows if it was cut, and for text pass `truncated`.
+    Any other 0 needs the answer and the reference to be read as one kind of thing, and to differ.
+    Failing that, the model of `role` is asked once, as `actor`, to restate its answer. With no
+    `role`, or if that is no clearer, the task is unscored. So it is if a token limit may have cut
+    the answer: a `Reply` knows if it was cut, and for text pass `truncated`.
     `causes` and `params` go to every call that scoring makes.
     """
     if isinstance(reply, Reply):
@@ -77,7 +76,7 @@ async def score(
         whole = text if task.scorer == "judge" else answers.final_answer(text) or text
         return Score(None, whole or None, note=note)
     if not text:
-        return Score(0.0, None, task.scorer, note=note)
+        return Score(None if truncated else 0.0, None, task.scorer, note=note or "no answer")
     scoring = _Scoring(run, task, list(causes), dict(params or {}))
     if task.scorer == "judge":
         value = await scoring.judge(text, judge_role)
@@ -85,12 +84,12 @@ async def score(
     try:
         try:
             return await scoring.compare(text, truncated, note)
-        except Unclear:
+        except Unclear as doubt:
             if role is None:
                 raise
-            return await scoring.restate(text, role, actor, note or "restated")
+            return await scoring.restate(text, str(doubt), role, actor, note or "restated")
     except Unclear:
-        return scoring.result(0.0, answers.final_answer(text) or text, note or "unclear")
+        return scoring.result(None, answers.final_answer(text) or text, note or "unclear")
 
 
 @dataclass
@@ -102,6 +101,7 @@ class _Scoring:
     causes: list[int]
     params: dict[str, Any]
     calls: list[int] = field(default_factory=list)
+    is_restated: bool = False
 
     def result(self, value: float | None, answer: str, note: str) -> Score:
         return Score(value, answer, self.task.scorer, self.calls, note=note)
@@ -115,23 +115,29 @@ class _Scoring:
             marked = Marked(text, is_last=True)
         answer = marked.text if marked else text
         if truncated and (marked is None or marked.is_last):
-            return self.result(None if marked else 0.0, answer, "cut off")
-        verdicts: list[bool | Unclear | EffectFailed] = []
+            return self.result(None, answer, "cut off")
+        doubts: list[Unclear | EffectFailed] = []
         accepted = [(str(self.task.reference), self.task.scorer), *self.task.alternatives]
         for reference, scorer in accepted:
             try:
                 if await self._matches(reference, scorer, answer, marked is not None):
                     return self.result(1.0, answer, note)
             except (Unclear, EffectFailed) as doubt:
-                verdicts.append(doubt)
-        if any(isinstance(each, EffectFailed) for each in verdicts):
+                doubts.append(doubt)
+        # Choices that only the prompt lists may include "unknown".
+        may_be_choice = self.task.scorer == "choice" and not self.task.choices
+        if doubts and not may_be_choice and answers.has_declined(answer):
+            return self.result(0.0, answer, "no answer")
+        if any(isinstance(each, EffectFailed) for each in doubts):
             return self.result(None, answer, "scorer failed")
-        if verdicts:
-            raise Unclear
+        if doubts and not (self.is_restated and len(doubts) < len(accepted)):
+            raise doubts[0]
         return self.result(0.0, answer, note)
 
-    async def restate(self, text: str, role: str, actor: str | None, note: str) -> Score:
-        turns = (("user", self.task.prompt), ("assistant", text), ("user", RESTATE))
+    async def restate(self, text: str, form: str, role: str, actor: str | None, note: str) -> Score:
+        self.is_restated = True
+        asked = f"{self.task.prompt}\n\n{form}" if form else self.task.prompt
+        turns = (("user", asked), ("assistant", text), ("user", RESTATE))
         try:
             reply = await self.run.chat(
                 [{"role": speaker, "content": content} for speaker, content in turns],
@@ -178,27 +184,39 @@ class _Scoring:
 
     async def _matches(self, reference: str, scorer: str, answer: str, is_marked: bool) -> bool:
         if scorer == "numeric":
-            return _is_same_number(reference, answer, self.task)
+            return self._is_same_number(reference, answer)
         if scorer == "choice":
             return answers.letter_given(answer, self.task.choices) == answers.as_letter(reference)
         if scorer == "maths":
             return await self._is_same_maths(reference, answer, is_marked)
-        return _is_same_text(reference, answer, is_marked)
+        with suppress(Unclear):  # a different number is a different text, however it is worded
+            if not self._is_same_number(reference, answer):
+                return False
+        return answers.is_same_text(reference, answer, is_marked, self.is_restated)
+
+    def _is_same_number(self, reference: str, answer: str) -> bool:
+        return numerals.is_same_number(reference, answer, self.task.prompt, self.task.tolerance)
 
     async def _is_same_maths(self, reference: str, answer: str, is_marked: bool) -> bool:
         if reference.split() == answer.split():
             return True
-        if reference.startswith("\\text") and answers.bare(reference) == answers.bare(answer):
-            return True  # a word is no formula
+        if re.fullmatch(r"\\text\{[^{}]*\}", reference):  # a word is no formula
+            if letter := answers.as_letter(reference):
+                return answers.letter_given(answer, ()) == letter
+            return answers.is_same_text(reference, answer, is_marked, self.is_restated)
         given = answers.as_latex(answer) if is_marked else answer
-        if answers.as_number(reference) is not None:
+        if numerals.as_number(reference) is not None:
             try:
-                return _is_same_number(reference, answer, self.task)
+                return self._is_same_number(reference, answer)
             except Unclear:
                 if not re.search(r"\\(?:sqrt|pi|[dt]?frac|times|cdot)|[\^*+]", given):
                     raise
-        if is_marked and answers.is_hedged(answer) and "," not in reference:
-            raise Unclear
+        if is_marked:
+            given, words = answers.formula_and_words(given)
+            if not given or not numerals.is_unit(words, self.task.prompt):
+                raise Unclear
+            if answers.is_hedged(given) and "," not in reference:
+                raise Unclear
         try:
             # Kept on a resume, since a check that timed out once might not again.
             verdict = await self.run.effect(
@@ -212,30 +230,9 @@ class _Scoring:
             self.calls.append(failure.seq)
             raise
         self.calls.append(verdict.seq)
+        if verdict.value is None:
+            raise Unclear
         return verdict.value
-
-
-def _is_same_number(reference: str, answer: str, task: Task) -> bool:
-    given = answers.number_given(answer, task.prompt)
-    wanted = answers.as_number(reference, task.prompt)
-    if wanted is None or given is None:
-        return False
-    tolerance = task.tolerance
-    # A decimal can only come close to 1/3, and a spreadsheet writes 0.3 as 0.30000000000000004.
-    if wanted.denominator > 1 and re.search(r"\d ?/ ?\d|frac|\.\d{10}", f"{reference} {answer}"):
-        tolerance = max(tolerance, abs(wanted) * _RELATIVE_TOLERANCE)
-    return abs(given - wanted) <= tolerance
-
-
-def _is_same_text(reference: str, answer: str, is_marked: bool) -> bool:
-    wanted, given = answers.bare(reference), answers.bare(answer)
-    accepted = next((words for words in _SAME_WORDS if wanted in words), {wanted})
-    if given in accepted or (not is_marked and answers.bare(answer.splitlines()[-1]) in accepted):
-        return True
-    # "It is Paris" and "not Paris" both hold the reference, and only the agent can say which.
-    if any(re.search(rf"(?<!\w){re.escape(each)}(?!\w)", given) for each in accepted):
-        raise Unclear
-    return False
 
 
 def _rubric_of(task: Task) -> Sequence[Item]:

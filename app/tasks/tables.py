@@ -9,12 +9,20 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from simledger.events.errors import Message, option
+
 MAX_ROWS = 100_000
 _SEPARATORS = "\t,;|"
 _MAX_ROWS_ABOVE_HEADER = 20
+_HEAD = 2000  # the characters in which to look for JSON under other text
 
 # For each column that a reader wants, the names that it may go by. An earlier name wins.
 Names = Mapping[str, Sequence[str]]
+
+
+def setting(name: str, value: Any = None, *, blank: str = "") -> Message:
+    """A setting, as the remedy in an error's message."""
+    return option("config", value, key=name, blank=blank)
 
 
 class Row(NamedTuple):
@@ -29,7 +37,7 @@ class Row(NamedTuple):
         cell = self.cells.get(column)
         if isinstance(cell, list | dict):
             raise ValueError(f"{self.place}: the {column} is a JSON list or object. Give text")
-        return "" if cell is None else json.dumps(cell) if type(cell) is bool else cell.strip()
+        return "" if cell is None else json.dumps(cell) if isinstance(cell, int) else cell.strip()
 
     def filled(self, column: str) -> str:
         """A cell's text. Raises ValueError if it is empty."""
@@ -60,10 +68,12 @@ def read_table(text: str, required: Names, optional: Names | None = None) -> lis
     return rows
 
 
-def rows_of(text: str, required: Names, header: Sequence[str] = ()) -> list[Row]:
+def rows_of(
+    text: str, required: Names, header: Sequence[str] = (), *, integers: bool = False
+) -> list[Row]:
     """Rows that have all the `required` columns. `header` is for a file with none of its own."""
     if is_json(text):
-        found = _unwrapped(list(islice(json_rows(text), MAX_ROWS + 1)), required)
+        found = _unwrapped(list(islice(json_rows(text, integers=integers), MAX_ROWS + 1)), required)
     else:
         found = _delimited_rows(text, required, list(map(plain_name, header)))
     rows = list(islice(found, MAX_ROWS + 1))
@@ -95,9 +105,14 @@ def refuse_duplicates(rows: Iterable[Row], column: str = "id") -> None:
             )
 
 
-def json_rows(text: str) -> Iterator[Row]:
-    """The objects of JSON lines or of one JSON list. Numbers stay text, so 1.50 keeps its zero."""
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
+def json_rows(text: str, *, integers: bool = False) -> Iterator[Row]:
+    """The objects of JSON lines or of one JSON list.
+
+    Numbers stay text, so that 1.50 keeps its zero. With `integers`, whole ones are ints.
+    """
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_int=int if integers else str, parse_constant=lambda _: None
+    )
     start, counted, line = 0, 0, 1
     while content := re.compile(r"\S").search(text, start):
         line += text.count("\n", counted, content.start())
@@ -157,6 +172,8 @@ def _delimited_rows(text: str, required: Names, header: list[str]) -> Iterator[R
         separator, header_row = _find_separator(text, len(header)), 0
     else:
         separator, header_row, header = _find_header(text, required)
+    if text.lstrip().startswith("```"):
+        raise ValueError("the table is in a Markdown fence. Delete the lines of ```")
     _require(required, header, f"row {header_row or 1}")
     if twice := next((name for name in header if name and header.count(name) > 1), None):
         raise ValueError(f"row {header_row or 1}: two columns are headed {twice!r}. Rename one")
@@ -204,6 +221,13 @@ def _find_header(text: str, required: Names) -> tuple[str, int, list[str]]:
                 filled = sum(map(bool, header))
                 rank = (matches, min(filled, 2), -number, len(header))
                 options.append((rank, (separator, number, header)))
+    has_header = options and max(options)[0][0] == len(wanted)
+    if not has_header and (start := re.search(r'(?m)^[ \t]*(\[\s*)?\{\s*"', text[:_HEAD])):
+        line = text.count("\n", 0, start.start()) + 1
+        raise ValueError(
+            f"JSON starts on line {line}, under a comment, a Markdown fence or other text. "
+            "Delete all that is around the JSON"
+        )
     if not options:
         raise ValueError("row 1 has a quote that does not pair up. Close it")
     return max(options)[1]

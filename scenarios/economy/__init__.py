@@ -39,7 +39,7 @@ FilePath = str | os.PathLike[str]
 
 # What `@scenario(**PARTS)` needs to run the market on a domain of one's own.
 PARTS: dict[str, Any] = {
-    "version": 2,
+    "version": 3,
     "rules": rules,
     "roles": ("waker", "actor", "editor", "judge"),
     "projections": (Team, Episodes, accelerator.Mappings, cloudcast.Routing),

@@ -168,7 +168,7 @@ class Config(Settings):
 
 def _generate(domain: Domain, stream: Stream) -> list[Task]:
     tasks, forced = domain.generate(stream), domain.settings.scorer
-    if forced == "auto":
+    if forced.startswith("auto"):
         return tasks
     return [choose_scorer(task, forced) for task in tasks]
 

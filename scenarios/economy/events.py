@@ -128,9 +128,9 @@ class ActionTaken(Event, tag="action.taken"):
 
 
 class TaskScored(Event, tag="task.scored"):
-    """With no `score` the task is unscored: the scorer failed, or there is no reference.
+    """With no `score` the task is unscored: `note` says why, or else there is no reference.
 
-    `note` says if the reply was "cut off", "restated" or "unclear", or the "scorer failed".
+    `note` is "restated", "unclear", "no answer", "cut off" or "scorer failed", if not empty.
     """
 
     episode: str

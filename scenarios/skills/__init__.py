@@ -18,7 +18,7 @@ __all__ = ["PARTS", "Game", "Market", "Payment", "Player", "Settings", "evolve",
 
 # What `@scenario(**PARTS)` needs to run the method on a game of one's own.
 PARTS: dict[str, Any] = {
-    "version": 2,
+    "version": 3,
     "rules": rules,
     "roles": ("actor", "memory", "editor", "judge"),
     "projections": (Libraries, Progress),

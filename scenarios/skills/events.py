@@ -87,4 +87,4 @@ class HeldOutScored(Event, tag="held_out.scored"):
 
     generation: int
     task: str
-    score: float | None  # None if the scorer failed
+    score: float | None  # None if the task is unscored

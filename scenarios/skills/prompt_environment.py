@@ -31,17 +31,19 @@ class PromptEnvironment(Environment):
         if strategy.library not in self._scored:
             self._scored[strategy.library] = await self.run.gather(*map(attempt, self._game.test))
         scores = self._scored[strategy.library]
-        measured = PayoffMeasured(generation, portable.mean(_values(scores)))
-        self.run.emit(measured, actor=strategy.agent, causes=[strategy.causes[0], *scores])
+        if (mean := _mean(scores)) is not None:
+            measured = PayoffMeasured(generation, mean)
+            self.run.emit(measured, actor=strategy.agent, causes=[strategy.causes[0], *scores])
 
     def results(self) -> dict[str, Any]:
         [strategy] = map(self.strategy, self.agents)
         first, last = next(iter(self._scored.values())), self._scored[strategy.library]
-        gains = [new - old for new, old in zip(_values(last), _values(first), strict=True)]
+        pairs = [(old.data.score, new.data.score) for old, new in zip(first, last, strict=True)]
+        gains = [new - old for old, new in pairs if old is not None and new is not None]
         error = portable.standard_error(gains) if len(gains) > 1 else None
         return {
-            "first_held_out_score": portable.mean(_values(first)),
-            "held_out_score": portable.mean(_values(last)),
+            "first_held_out_score": _mean(first),
+            "held_out_score": _mean(last),
             "held_out_gain_error": error,
             "held_out_tasks": len(last),
             "held_out_unscored": len(
@@ -59,5 +61,5 @@ class PromptEnvironment(Environment):
         return 2 * (min(trained, prompts * len(game.train)) + tested)
 
 
-def _values(scores: Sequence[Record[HeldOutScored]]) -> list[float]:
-    return [each.data.score or 0.0 for each in scores]
+def _mean(scores: Sequence[Record[HeldOutScored]]) -> float | None:
+    return portable.mean_or_none(each.data.score for each in scores)

@@ -33,7 +33,7 @@ class PromptGame(Game):
         return [value or 0.0]
 
     async def attempt(self, player: Player, task: Task) -> float | None:
-        """The player's score, or None if the scorer failed."""
+        """The player's score, or None if the task is unscored."""
         answer = await player.act(task.prompt, default=None)
         result = await score(
             *(self._run, task, answer),

@@ -49,6 +49,18 @@ def test_a_better_prompt_is_adopted_and_scored_on_held_out_tasks():
     assert simledger.verify(simledger.replay(run))
 
 
+def test_an_answer_that_cannot_be_read_is_left_out_of_the_held_out_mean():
+    def hedger(request):
+        if request.role != "actor":
+            return rules(request)
+        n = int(re.search(r"is (\d+) plus", request.prompt)[1])
+        return f"Final answer: {n + 100}" + " or 7" * (n % 2)
+
+    config = {"game": "prompt", "tasks": "sums.csv", "generations": 1}
+    results = simledger.record("skills", config=config, model=hedger).results
+    assert (results["held_out_score"], results["held_out_unscored"]) == (1, 5)
+
+
 def test_a_prompt_that_memorises_training_answers_gains_nothing_held_out():
     run = improve("Answers: " + " ".join(map(str, range(101, 121))))
     assert (run.results["adoptions"], run.results["held_out_score"]) == (1, 0.5)

@@ -84,6 +84,11 @@ def test_a_workbook_is_read_as_it_is_shown():
     formats = ["General", "0%", "000", "General", "yyyy-mm-dd"]
     workbook(["Question", "Answer"], *(['A, "b"?', each] for each in answers), formats=formats)
     assert read(None) == [('A, "b"?', each) for each in ("42", "50%", "007", "0.3", "1969-07-20")]
+    formats = ["0\\%", '0"%"', "0.00%_)", "0%;[Red]-0%"]
+    workbook(
+        ["Question", "Answer"], *(["A?", each] for each in (5, 5, 0.05, 0.05)), formats=formats
+    )
+    assert read(None) == [("A?", "5%")] * 4
     workbook(["Question", "Answer"], ["Half?", datetime(2026, 1, 2)], formats=["d-mmm"])
     with pytest.raises(ValueError, match="cell B2 that may have been typed as a fraction"):
         read(None)
@@ -103,6 +108,103 @@ def test_parquet_is_read_and_a_replay_needs_no_file():
     run = simledger.record(first, config={"tasks": "tasks"})
     Path("tasks").unlink()
     assert simledger.replay(run, scenario=first).results == {"prompt": CHOICES}
+
+
+def test_a_32_bit_float_in_parquet_is_read_as_it_is_shown():
+    row = """SELECT 'A?' AS question, [0.1, 0.7]::FLOAT[] AS answer, 1 AS "FLOAT" """
+    duckdb.connect().execute(f"COPY ({row}) TO 'tasks' (FORMAT parquet)")
+    assert read(None, ignore_columns="*") == [("A?", "0.1")]
+
+
+def test_a_doubtful_answer_is_taken_as_it_stands_when_the_user_says_so():
+    text = "question,answer\n0/0 in JavaScript?,NaN\nA?,1\nTotal,1\n"
+    assert [answer for _, answer in read(text, scorer="auto+exact")] == ["NaN", "1", "1"]
+
+
+STEM = {"stem": "Which is prime?", "choices": [{"text": each} for each in "467"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        (
+            {"question": STEM, "answerKey": "C"},
+            {
+                "question_template": "{{ question.stem }}",
+                "choices_template": "{{ question.choices|map(attribute='text') }}",
+            },
+        ),
+        (
+            {"question": "Which is prime?", "ans0": 4, "ans1": 6, "ans2": 7, "label": 2},
+            {"choices_template": "{{ [ans0, ans1, ans2] }}", "choice_answers": "from_0"},
+        ),
+        (
+            {"input": "Which is prime?", "target_scores": {"4": 0, "6": 0, "7": 1}},
+            {
+                "choices_template": "{{ target_scores.keys() }}",
+                "answer_template": "{{ target_scores|items|selectattr(1)|map('first') }}",
+            },
+        ),
+        (
+            {"Kind": "prime", "hint": "secret", "options": [4, 6, 7], "theKey": 2},
+            {
+                "question_template": "Which is {{ Kind }}?",
+                "answer_template": "{{ options[theKey] }}",
+            },
+        ),
+        (
+            "Quiz\nThe kind;x;y\nprime;4/6/7;c\n",
+            {
+                "question_template": "Which is {{ the_kind }}?",
+                "choices_template": "{{ x.split('/') }}",
+                "answer_template": "{{ y }}",
+            },
+        ),
+    ],
+)
+def test_templates_say_what_a_task_is(row, settings):
+    assert read(row, **settings) == [(CHOICES, "C")]
+
+
+def test_the_advice_for_answers_joined_by_a_bar_accepts_each():
+    text = '{"question": "A?", "answer": "NYC|New York"}\n{"question": "B?", "answer": 12}'
+    with pytest.raises(ValueError) as refusal:
+        read(text)
+    advice = next(part for part in refusal.value.args[0].parts if not isinstance(part, str))
+    first, second = TaskSettings(tasks="tasks", **{advice.key: advice.value}).all_tasks()
+    assert (first.reference, first.alternatives) == ("NYC", [("New York", "exact")])
+    assert (second.reference, second.scorer) == ("12", "numeric")
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ question", "question_template is no Jinja template"),
+        ("{question}", "question_template uses no column"),
+        ("{{ qestion }}", 'or correct config={"question_template"'),
+        ("{{ question }} {{ hint }}", "line 1: question_template failed ('hint' is undefined)"),
+        ("{{ [question, hint] }}", "'hint' is undefined"),
+        ("{{ question.title }}", "it names a method"),
+        ("{{ question }} {{ answer }}", "would show agents the answer"),
+        ("{{ question.__class__.__name__ }}", "unsafe"),
+        ("{{ question|random }}", "No filter named 'random'"),
+    ],
+)
+def test_a_bad_template_is_refused_with_its_cause(template, words):
+    with pytest.raises(ValueError) as refusal:
+        read({"question": "A?", "answer": 1}, question_template=template)
+    assert words in str(refusal.value)
+
+
+def test_a_template_is_logged_only_if_it_is_set():
+    @scenario
+    async def first(run: Run, config: TaskSettings):
+        return {"prompt": config.all_tasks()[0].prompt}
+
+    read({"question": "A?", "answer": 1})
+    run = simledger.record(first, config={"tasks": "tasks", "question_template": "Q: {{question}}"})
+    assert [name for name in run.started.config if "template" in name] == ["question_template"]
+    assert simledger.replay(run, scenario=first).results == {"prompt": "Q: A?"}
 
 
 def test_cells_stay_as_typed():
@@ -190,20 +292,36 @@ def test_a_worked_solution_s_reference_is_its_result():
         ("question,answer,Answer\nA?,1,2\n", "two columns are headed"),
         ("question;answer\nA?;1.200\n", "row 2: the answer '1.200' can be read in two ways"),
         ("question;answer\nA?;1,200\n", "row 2: the answer '1,200' can be read in two ways"),
-        ("question,answer\nWhy?," + "it is so " * 6, '{"scorer": "judge"}'),
+        ("question,answer\nWhy?," + "it is so " * 6, '{"scorer": "auto+judge"}'),
         ("question,answer\nA?,#DIV/0!\n", "row 2: the answer is the error #DIV/0!"),
         ("question,answer,split\nA?,1,later\n", "Write train or test"),
         ("question,A,B,C\nWhich?,x,y,z\n", "no answer column beside the choices"),
-        ("question,choices,answer\nA?,['4' '6' '7'],B\n", '{"context_columns": ["choices"]}'),
+        ("question,choices,answer\nA?,['4' '6' '7'],B\n", '{"choices_template": TEMPLATE}'),
         ("question,A,B,answer\nWhich?,x,y,C\n", "row 2: the answer 'C' names none of the choices"),
         ({"question": "A?", "choices": [4, 6, 7], "answer": 2}, '{"choice_answers": "from_0"}'),
         ({"prefix": "Sort:", "examples": [{"input": "b a", "target": "a b"}]}, "see prefix"),
         ('{"question": "A?", "answer": 1}\n{"question": "B?"}', "line 2: there is no answer"),
         ('{"question": "A?", "answer": 1}\n{"question": ', "line 2 is not JSON"),
         ('{"question": "A?", "answer": NaN}', "line 1: the answer is empty"),
-        ({"question": "A?", "answer": {"value": 1}}, "line 1: the answer is a JSON list or object"),
+        (
+            {"question": "A?", "answer": {"value": 1}},
+            "line 1: the answer is a JSON object of value",
+        ),
+        ({"question": {"stem": "A?"}, "answer": 1}, '{"question_template": TEMPLATE}'),
+        ({"question": "A?", "answer": None, "label": "B"}, '{"answer_column": "label"}'),
+        ("question,answer\nA?,1\nB?,(7)\n", "row 3: the answer '(7)' is not plainly a number"),
+        ("question,answer\nA?,1\nB?,7-\n", "row 3: the answer '7-' is not plainly a number"),
+        ("question,answer\nA?,NaN\n", "row 2: the answer 'NaN' marks a missing value"),
+        ("question,answer\nA?,inf\n", "row 2: the answer 'inf' marks a missing value"),
+        ("question,answer\nA?,n/a\n", "row 2: the answer 'n/a' marks a missing value"),
+        ("question,answer\nA?,1\nTotal,9\n", "row 3 looks like a total"),
+        ("question,answer\nA?,1\nB?,4\nSumme,5\n", "row 4 looks like a total"),
+        ("question,answer\nA?,NYC|New York\n", "row 2: the answer 'NYC|New York' may be several"),
+        ('// mine\n{"question": "A?", "answer": 1}', "JSON starts on line 2, under a comment"),
+        ('```json\n[\n {"question": "A?",\n "answer": 1}]\n```', "a Markdown fence"),
         ({"source": "It is red. " * 30, "question": "Colour?", "answer": "red"}, "see source"),
         ({"question": "A?", "choices": ["x", "y"], "answer": ["A", "B"]}, "several choices"),
+        ("```csv\nquestion,answer\nA?,1\n```\n", "the table is in a Markdown fence"),
         ("question,answer\n", "no rows"),
         ("", "no rows"),
         (b"\x1f\x8b\x08 and no more", "damaged gzip file"),

@@ -1,43 +1,15 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+from tasks.scored import scores_of, task_for
 
-import simledger
-from simledger import Response, Run, scenario
-from simledger.tasks import RESTATE, Task, choose_scorer, equivalence, read_tasks, score
+from simledger import Response
+from simledger.tasks import TaskSettings, equivalence, read_tasks
 
 GSM_18, GSM_3, GSM_5 = (f"Some working.\n#### {n}" for n in (18, 3, 5))
-
-
-def scores_of(tasks, replies, again=None, judge=None):
-    """Each task's `Score`. Asked to restate, the model says `again`, or else repeats itself."""
-    scores = []
-
-    @scenario(roles=("solver", "judge"))
-    async def quiz(run: Run):
-        scores.clear()
-        for n, task in enumerate(tasks):
-            reply = await run.chat(str(n), role="solver", partial=True) if replies[n] else None
-            scores.append(await score(run, task, reply, role="solver"))
-
-    def model(request):
-        if request.role == "judge":
-            return judge
-        if request.messages[-1]["content"] == RESTATE:
-            return again or request.messages[1]["content"]
-        return replies[int(request.prompt)]
-
-    run = simledger.record(quiz, model=model)
-    first = list(scores)
-    simledger.replay(run, scenario=quiz)
-    assert scores == first
-    return scores
-
-
-def task_for(reference, scorer="auto", prompt="Q?"):
-    return choose_scorer(Task("t", prompt, reference), scorer)
 
 
 def check(cases, scorer="auto"):
@@ -74,15 +46,16 @@ def test_the_answer_is_found_wherever_a_model_marks_it():
 def test_a_choice_is_read_by_its_letter():
     right = ("(B)", "B)", "B. Paris", r"\(B\)", "$B$", "**B**", "b", "Option B", "(B) a cat", "[B]")
     check_final(1, [(reference, given) for reference in ("B", "(B)") for given in right])
-    check_final(0, [("B", each) for each in ("C", "B or C", "(B) or (C)", "B, C", "not B", "Bob")])
-    check_final(0, [("A", "A cat"), ("x", "x - 1"), ("x", "x (y + 1)")])
+    check_final(0, [("B", "C"), ("B", "(C) a cat")])
+    check_final(None, [("B", each) for each in ("B or C", "(B) or (C)", "B, C", "not B", "Bob")])
+    check_final(None, [("A", "A cat"), ("x", "x - 1")])
 
 
 def test_a_choice_is_read_by_its_text_too():
     row = {"question": "Prime?", "choices": ["4", "7", "9"], "answer": "B"}
     replies = ["7", "Final answer: B. 7", "Final answer: 9", "Final answer: B. 9"]
     scores = scores_of(read_tasks(json.dumps(row)) * 4, replies)
-    assert [each.value for each in scores] == [1, 1, 0, 0]
+    assert [each.value for each in scores] == [1, 1, 0, None]
 
 
 @pytest.mark.parametrize("scorer", ["auto", "maths"])
@@ -90,7 +63,7 @@ def test_a_number_is_read_however_it_is_written(scorer):
     with_units = ("18 in total", "18 a day", "€18", "18 km/h", "18!", "18km", "18 m^2", "`18`")
     right = [
         *((reference, each) for reference in ("18", GSM_18) for each in with_units),
-        *(("-5", each) for each in (r"-\$5", "$-5", "–5", "- 5", "negative 5", "minus 5")),
+        *(("-5", each) for each in (r"-\$5", "$-5", "–5", "negative 5", "minus 5")),
         *(("1.5", each) for each in ("1 1/2", "1½", r"1\frac{1}{2}", "3/2")),
         *(("1200", each) for each in (r"$\boxed{1,\!200}$", "1\u202f200", "1.2 thousand")),
         ("2500000", "2.5 million"),
@@ -100,29 +73,59 @@ def test_a_number_is_read_however_it_is_written(scorer):
         ("1/3", "0.3333333"),
         ("-0.5", r"\frac{-1}{2}"),
         ("12.50 €", "12.5"),
-        ("42", "**42**, as shown!"),
+        ("42", "$ 42.00"),
+        ("0.5", r"\boxed{\frac12}"),
+        ("0.5", "1/2 or 0.5"),
+        ("1500", "1.5 × 10^3"),
+        ("70000", "7万"),
+        ("5000000", r"$\boxed{5}$ million"),
+        ("\uff12\uff0e\uff15", "2.5"),
         ("18", "18 (9 eggs at 2 each)"),
         ("12", "x = 12 (with y = 3)"),
     ]
     check_final(1, right, scorer)
     wrong = [
-        *(("5", each) for each in (r"-\$5", "–5", "negative 5", "not 5", "5 1/2", "5 million")),
-        *(("5", each) for each in (r"\sqrt{5}", "sqrt(5)", "5**2", "more than 5", "5 and a half")),
-        *(("5", each) for each in ("5 or maybe 6", "5% or 6%", "5 (or 6)", "5 or more")),
-        *(("5", each) for each in ("5 apples or 6 apples", "5; 6; 7", "x = 6 or x = 5")),
-        (GSM_3, "3 million"),
-        (GSM_3, "She has 12 apples after 3 days."),
-        ("23", "2**3"),
-        ("2", "2^10"),
-        ("51/2", r"5\frac{1}{2}"),
-        ("0.33", "1/3"),
-        ("10000001", "10000002"),
+        *(("5", each) for each in (r"-\$5", "–5", "negative 5", "5 1/2", "5 million", "5万")),
+        *(("5", r"\boxed{5} million"), (GSM_3, "3 million"), ("51/2", r"5\frac{1}{2}")),
+        *(("0.33", "1/3"), ("10000001", "10000002"), ("1234567.5", "2469137/2")),
     ]
     check_final(0, wrong, scorer)
+    unclear = [
+        *(("5", each) for each in ("not 5", "more than 5", "5 and a half", "5 or maybe 6")),
+        *(("5", each) for each in ("5% or 6%", "5 (or 6)", "5 or more", "5; 6; 7", "$5m")),
+        *(("5", "x = 6 or x = 5"), ("5", "y = 6, x = 5"), ("5", "5 (in millions)")),
+        *(("70000", "70.000"), ("70", "70.000"), ("2000000", "2 Millionen"), ("2", "2 Millionen")),
+        *(
+            ("0.5", "50%"),
+            ("50%", "0.5"),
+            ("1.2", "1,200"),
+            ("3.5", "3,5"),
+            ("-5", "- 5"),
+            ("5", "- 5"),
+        ),
+    ]
+    check_final(None, unclear, scorer)
 
 
-def test_what_only_looks_like_the_number_is_wrong():
-    check_final(0, [("5", each) for each in ("x <= 5", "5²", "5:30", "5x", "5k", "5 + x")])
+def test_what_only_looks_like_the_number_is_not_read_as_it():
+    alike = ("x <= 5", "5²", "5:30", "5x", "5k", "5 + x", r"\sqrt{5}", "sqrt(5)", "5**2", "2**5")
+    check_final(None, [*(("5", each) for each in alike), ("23", "2**3"), ("2", "2^10")])
+
+
+def test_a_word_is_a_unit_if_the_question_counts_it():
+    tasks = [task_for("18", prompt=each) for each in ("How many duck eggs are left?", "Wie viele?")]
+    scores = scores_of(tasks, ["Final answer: 18 eggs"] * 2, again="18")
+    assert [(each.value, each.note) for each in scores] == [(1, ""), (1, "restated")]
+
+
+def test_an_agent_that_is_asked_again_is_told_the_form_that_can_be_read():
+    def again(request):
+        asked = request.messages[0]["content"]
+        return "70000" if "in digits" in asked else "B" if "letter" in asked else "?"
+
+    tasks = [task_for("70000"), task_for("(B)", prompt="Which?\n(A) Rome\n(B) Paris")]
+    scores = scores_of(tasks, ["Final answer: 70.000", "Final answer: Paris"], again)
+    assert [(each.value, each.note) for each in scores] == [(1, "restated")] * 2
 
 
 def test_a_scale_that_the_question_asks_for_is_a_unit():
@@ -134,8 +137,13 @@ def test_a_scale_that_the_question_asks_for_is_a_unit():
 def test_text_is_compared_without_its_typography():
     right = [("5 km", "5km"), ("it's", "it’s"), ("007", "007"), ("true", "Yes."), ("No", "no!")]  # noqa: RUF001
     check_final(1, [*right, ("Paris", r"\boxed{\text{Paris}}"), ("café", "cafe\u0301")])
+    check_final(1, [("6-5i", "6 - 5i"), ("]]", "] ]")])
     wrong = [("007", "7"), ("Paris", "pairs"), ("Paris", "not Paris"), ("*", "."), ("true", "no")]
-    check_final(0, [*wrong, ("5 km", "5 m")])
+    check_final(0, [*wrong, ("5 km", "5 m"), ("] )", ") ]"), ("a b c", "b a c")])
+    check_final(
+        0, [("yes", "maybe"), ("maybe", "no"), ("Apollo 11", "Gemini"), ("007", "It is 42")]
+    )
+    check_final(None, [("three", "3"), ("1969-07-20", "July 20, 1969")])
 
 
 def test_any_accepted_answer_is_right():
@@ -155,6 +163,7 @@ def test_any_accepted_answer_is_right():
         r"First \boxed{5}. Correction: \boxed{7",
         r"It is \boxed{6} or \boxed{5}.",
         "Final answer:\n- 5\n- 6",
+        "Final answer:\n- 5",
         "First 2, and 3 more make 5.",
         "Final answer: five",
     ],
@@ -165,12 +174,12 @@ def test_an_agent_that_gives_no_single_answer_is_asked_for_one(reply, scorer):
     assert [(each.value, each.note, len(each.causes)) for each in outcomes] == [
         (1, "restated", 1),
         (0, "restated", 1),
-        (0, "unclear", 1),
+        (None, "unclear", 1),
     ]
 
 
 def test_a_plain_wrong_answer_gets_no_second_try():
-    cases = [("5", "6"), ("5", "unknown"), ("B", "C"), ("B", "I do not know"), ("Paris", "Rome")]
+    cases = [("5", "6"), ("5", "unknown"), ("B", "C"), ("5", "I do not know"), ("Paris", "Rome")]
     for reference, given in cases:
         [result] = scores_of([task_for(reference)], [f"Final answer: {given}"], again=reference)
         assert (result.value, list(result.causes)) == (0, []), given
@@ -179,7 +188,7 @@ def test_a_plain_wrong_answer_gets_no_second_try():
 def test_an_answer_that_a_cut_may_have_shortened_is_unscored():
     texts = ["The answer is 1", r"So \boxed{1", "Final answer: 1\nThis is beca", "First take 1"]
     scores = scores_of([task_for("1")] * 4, [Response(t, finish_reason="length") for t in texts])
-    assert [each.value for each in scores] == [None, None, 1, 0]
+    assert [each.value for each in scores] == [None, None, 1, None]
     assert {each.note for each in scores} == {"cut off"}
 
 
@@ -197,12 +206,26 @@ def test_the_maths_scorer():
     wrong = [
         (r"\frac{1}{2^{99}}", r"So $\boxed{\frac{1}{2^{98}}}$."),
         ("2", r"2\sqrt{2} units"),
+        ("x + 1", "x + 2"),
         ("5", "unknown"),
         (r"\text{east}", "west"),
         ("2", "2 sqrt(5)"),
-        (r"\sqrt{5}", r"\sqrt{5} metres or \sqrt{6} metres"),
     ]
     check_final(0, wrong, "maths")
+    unclear = [
+        (r"\sqrt{5}", r"\sqrt{5} metres or \sqrt{6} metres"),
+        (r"\sqrt{5}", r"\sqrt{5} million"),
+        (r"\sqrt{5}", "the root of five"),
+        ("x + 1", "n + 1"),
+    ]
+    check_final(None, unclear, "maths")
+
+
+def test_only_the_long_answers_of_a_file_go_to_the_judge():
+    text = "question,answer\nHow many?,1200\nWhy?," + "it is so " * 6
+    tasks = read_tasks(text, TaskSettings(scorer="auto+judge"))
+    scores = scores_of(tasks, ["1,200", "Just because."], judge='{"met": true}')
+    assert [(each.value, each.scorer) for each in scores] == [(1, "numeric"), (1, "judge")]
 
 
 def test_a_check_that_times_out_is_unscored_and_the_next_one_runs(monkeypatch):
@@ -238,7 +261,7 @@ def test_every_published_math_solution_is_accepted(public_data):
     assert [(each.value, each.note) for each in scores] == [(1, "")] * 500
 
 
-def test_the_scorer_agrees_with_every_published_gsm8k_label(public_data):
+def test_the_scorer_contradicts_no_published_gsm8k_label(public_data):
     tasks = read_tasks((public_data / "gsm8k/test.jsonl").read_text())
     lines = (public_data / "gsm8k/example_model_solutions.jsonl").read_text().splitlines()
     solved = [
@@ -251,4 +274,5 @@ def test_the_scorer_agrees_with_every_published_gsm8k_label(public_data):
     for ending in ("", " in total"):
         replies = [each["solution"] + ending for _, each in solved]
         pairs = zip(solved, scores_of([task for task, _ in solved], replies), strict=True)
-        assert [each for (_, each), got in pairs if got.value != each["is_correct"]] == []
+        found = Counter((each["is_correct"], got.value) for (_, each), got in pairs)
+        assert found == {(True, 1): 2001, (False, 0): 3264, (False, None): 11}

@@ -72,7 +72,7 @@ class Finance(Domain):
 
     def adapt(self, task: Task, row: Row) -> Task:
         """A row with a rubric, as in the Finance Agent Benchmark, goes to the judge."""
-        if row.cells.get("rubric") and self.settings.scorer in ("auto", "judge"):
+        if row.cells.get("rubric") and self.settings.scorer in ("auto", "auto+judge", "judge"):
             return replace(task, scorer="judge", rubric=_rubric(row))
         return replace(super().adapt(task, row), tolerance=_TOLERANCE)
 

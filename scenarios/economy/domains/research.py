@@ -71,7 +71,7 @@ class Research(Domain):
     reference_terms = {"bids": "flat"}
 
     def adapt(self, task: Task, row: Row) -> Task:
-        if self.settings.scorer == "auto":
+        if self.settings.scorer in ("auto", "auto+judge"):
             return replace(task, scorer="judge")
         return super().adapt(task, row)
 
