@@ -14,6 +14,8 @@ from simledger.events.core import FORMAT, Order, RunStarted
 from simledger.events.errors import BadInput, Diverged, option, unknown
 from simledger.replay.recording import Recording
 
+_RELEASES = {1: "0.1.0", 2: "0.2.0"}  # by the log format that each wrote
+
 
 def new_job(
     code: Code, layers: Sequence[Mapping[str, Any]], seed: Any, order: Order, router: Router
@@ -43,7 +45,8 @@ def job_of(code: Code, run: Recording) -> Job:
 def check_version(code: Code, run: Recording) -> None:
     started = run.started
     if code.name == started.scenario and code.version != started.version:
-        release = " (for a built-in scenario or its PARTS, simledger 0.1.0)" * (started.format == 1)
+        wrote = _RELEASES.get(started.format)
+        release = f" (for a built-in scenario or its PARTS, simledger {wrote})" if wrote else ""
         raise Diverged(
             f"{run.name} was recorded with version {started.version} of {started.scenario}, and "
             f"this is version {code.version}, which logs other events. Use that version{release} "

@@ -101,13 +101,13 @@ class ResponsesWire(Wire):
             return "Invalid 'max_output_tokens': integer below minimum value. Expected >= 16."
         items = [] if isinstance(request["input"], str) else request["input"]
         kinds = {
-            None: sdk.EasyInputMessage,
+            "message": sdk.EasyInputMessage,
             "reasoning": sdk.ResponseReasoningItem,
             "function_call": sdk.ResponseFunctionToolCall,
             "function_call_output": sdk.response_input_item.FunctionCallOutput,
         }
         for item in items:
-            kinds[item.get("type")].model_validate(item)
+            kinds[item.get("type", "message")].model_validate(item)
         for tool in request.get("tools", ()):
             TypeAdapter(sdk.Tool).validate_python(tool)
         calls = [{i["call_id"] for i in items if i.get("type") == kind} for kind in list(kinds)[2:]]

@@ -163,7 +163,7 @@ def _items_of(message: Any, custom_calls: Set[str]) -> Iterator["sdk.ResponseInp
     if isinstance(content, list):
         content = text_of(message) if role == "assistant" else list(map(_part, content))
     if content:
-        yield {"role": role, "content": content}
+        yield {"type": "message", "role": role, "content": content}  # llama.cpp needs the type
     for call in message.get("tool_calls") or ():
         id, tool = call["id"], call.get("function") or call["custom"]
         name = tool["name"]
