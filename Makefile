@@ -32,7 +32,8 @@ test-crashes: $(UV)
 	$(RUN) --all-extras pytest --numprocesses 2 -m crashes tests/test_kills.py
 
 test-live: $(UV) $(MODELS)/llama/bin/llama-server $(MODELS)/smollm2-135m.gguf chromium \
-		$(MODELS)/frameworks/requirements.txt $(MODELS)/node/node_modules/openai
+		$(MODELS)/frameworks/requirements.txt $(MODELS)/node/node_modules/openai \
+		$(MODELS)/python38/bin/python
 	$(RUN) --all-extras --group live pytest -m live tests/live
 
 test-lowest: $(UV)
@@ -63,6 +64,10 @@ $(UV):
 
 $(MODELS)/llama/bin/llama-server:
 	$(call from_conda_forge,llama,llama.cpp=9222=cpu*)
+
+# The oldest that a recorded program may use.
+$(MODELS)/python38/bin/python:
+	$(call from_conda_forge,python38,python=3.8)
 
 # Concordia needs Python 3.12.
 $(MODELS)/python312/bin/python:

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -23,7 +24,7 @@ from simledger.events.core import PROGRAM, Order
 from simledger.events.encoding import plain
 from simledger.events.errors import BadInput, option, unknown
 from simledger.programs.command import Command
-from simledger.programs.program import Program, comparing_outputs, models_for
+from simledger.programs.program import Program, ProgramJob, models_for
 from simledger.projections.rows import Rows
 from simledger.registry import (
     PACKED,
@@ -126,6 +127,7 @@ def resume(
     *,
     command: Sequence[str] | None = None,
     output: Sequence[FilePath] | FilePath = (),
+    ignore: Sequence[str] | str = (),
     scenario: ScenarioName | None = None,
     model: Models | None = None,
     embedder: Embedder | None = None,
@@ -135,7 +137,7 @@ def resume(
     """Continue a stopped run. Give again only a model that is a function or has its own URL."""
     refuse_while_loading()
     stopped = Store(store).open(run)
-    found = code_of(stopped, scenario, command, output, options)
+    found = code_of(stopped, scenario, command, output, options, ignore)
     models = models_by_role(model, embedder)
     ended = runner.resume(stopped, partial(job_of, found), found.source, models, Options(**options))
     return with_projections(ended, found)
@@ -159,6 +161,7 @@ def fork(
     order: Order | None = None,
     command: Sequence[str] | None = None,
     output: Sequence[FilePath] | FilePath = (),
+    ignore: Sequence[str] | str = (),
     dry_run: bool = False,
     store: StorePath = None,
     **options: Any,
@@ -171,7 +174,9 @@ def fork(
     parent, runs = Store(store).open(run).reread(may_be_cut=True), store_beside(run, store)
     name = runs.free_name(f"{parent.name}-fork") if name is None else name
     runs.check_free(name)
-    found = code_of(parent, scenario, command, output, options)
+    found = code_of(parent, scenario, command, output, options, ignore)
+    if isinstance(found, Program):
+        found = replace(found, parent=parent)
     changes = Changes(config or {}, models_by_role(model, embedder), at, reply, flip, order)
     planned = Fork(parent, found.source, changes, Options(**options))
     if dry_run:
@@ -194,15 +199,19 @@ def replay(
     out: FilePath | None = None,
     command: Sequence[str] | None = None,
     output: Sequence[FilePath] | FilePath = (),
+    ignore: Sequence[str] | str = (),
 ) -> Recording:
-    """Run the code again with no model. Raises `Diverged` unless every byte is the same."""
+    """Run the code again with no model. Raises `Diverged` unless it does the same.
+
+    For a program, `replayed` on the result says what was compared, and what could not be.
+    """
     recorded = Store(store).open(run)
     if out is not None:
         len(recorded)  # a damaged log must leave no file
         check_output(Path(out), recorded, replaces=(".jsonl",))
-    found = code_of(recorded, scenario, command, output, {})
-    with comparing_outputs(recorded, found):
-        runner.replay(recorded, job_of(found, recorded), None if out is None else Path(out))
+    found = code_of(recorded, scenario, command, output, {}, ignore)
+    runner.replay(recorded, job := job_of(found, recorded), None if out is None else Path(out))
+    recorded.replayed = job.report if isinstance(job, ProgramJob) else None
     return with_projections(recorded, found)
 
 
@@ -325,15 +334,19 @@ def code_of(
     command: Any,
     output: Any,
     options: dict[str, Any],
+    ignore: Sequence[str] | str = (),
 ) -> Runnable:
-    if not command and output:
-        raise BadInput(option("output") + " is for a recorded program. Give its command too.")
+    if not command and (output or ignore):
+        given = option("output" if output else "ignore")
+        raise BadInput(given + " is for a recorded program. Give its command too.")
     if not command:
         return scenario_of(run, scenario)
     if not run.started.is_program:
         raise BadInput(f"{run.name} is a run of a scenario, so it takes no command.")
     options.setdefault("concurrency", MAX_CONCURRENCY)
-    return Program(command=Command.of(command, output), settings=list(run.started.config))
+    return Program(
+        command=Command.of(command, output, None, ignore), settings=list(run.started.config)
+    )
 
 
 def models_by_role(

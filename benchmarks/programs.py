@@ -1,4 +1,4 @@
-"""What `simledger exec` adds to a Python program's calls, and how fast a replay serves them."""
+"""What `simledger exec` adds to a program's calls and other work, and how fast a replay is."""
 
 import json
 import os
@@ -33,9 +33,48 @@ print(json.dumps({
 }))
 """
 
+# Each kind of work is timed by the program's own CPU, at its best of five.
+WORK = """
+import json, os, sys, time, urllib.request
 
-def measure(*simledger, **environment):
-    command = [sys.executable, "-c", PROGRAM]
+def computing():
+    sum(n * n % 7 for n in range(2_000_000))
+
+def reading_the_clock():
+    for _ in range(10_000):
+        time.time(), sum(n * n % 7 for n in range(200))
+
+def only_the_clock():
+    for _ in range(10_000):
+        time.time()
+
+def opening_files():
+    for n in range(2000):
+        path = os.path.join(sys.argv[1], f"{os.getppid()}-{n % 500}.json")
+        with open(path, "w") as file:
+            json.dump(list(range(100)), file)
+        with open(path) as file:
+            json.load(file)
+
+def best(work):
+    times = []
+    for _ in range(5):
+        began = time.process_time()
+        work()
+        times.append(time.process_time() - began)
+    return min(times)
+
+body = {"model": "instant", "messages": [{"role": "user", "content": "Go."}]}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+headers = {"Content-Type": "application/json"}
+urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).read()
+kinds = computing, reading_the_clock, opening_files, only_the_clock
+print(json.dumps({work.__name__: best(work) for work in kinds}))
+"""
+
+
+def measure(*simledger, program=(PROGRAM,), **environment):
+    command = [sys.executable, "-c", *program]
     if simledger:
         command = [sys.executable, "-m", "simledger", *simledger, "--", *command]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -49,6 +88,13 @@ def main():
         direct = measure(OPENAI_BASE_URL=url, OPENAI_API_KEY="none")
         recorded = measure("exec", "--name", "a", "--base-url", url, "--store", store)
         replayed = measure("replay", "a", "--store", store)
+        work = (WORK, store)
+        alone = measure(program=work, OPENAI_BASE_URL=url)
+        hooked = measure("exec", "--base-url", url, "--store", store, program=work)
+    added_s = hooked.pop("only_the_clock") - alone["only_the_clock"]
+    print(f"a reading of the clock: {added_s * 100:.2f} µs added")
+    for name, taken_s in hooked.items():
+        print(f"a program that is {name.replace('_', ' ')}: {taken_s / alone[name] - 1:+.0%}")
     for key, what in ("call_ms", "a call"), ("first_token_ms", "a stream's first token"):
         print(f"{what}, median: {direct[key]:.1f} ms direct, {recorded[key]:.1f} ms recorded")
     print(f"replay: {replayed['calls_a_second']:.0f} calls/s, one at a time")

@@ -20,6 +20,13 @@ _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 _SURE_LENGTH = 20
 _LIKE_A_KEY = re.compile(r"sk-[\w-]{17,}")  # as OpenAI's, Anthropic's and many others' are
 _CREDENTIAL_FIELDS = ("authorization", "authorization_token", "headers")  # of a remote tool
+_CREDENTIAL = re.compile(
+    r"(.*[_.-])?(api.?key|subscription.key|secret(.?access)?(.?key)?|passw(or)?d|assertion|cookie"
+    r"|authorization|credentials?|(access|refresh|id|auth|api|bearer|session|security).?token)",
+    re.IGNORECASE,
+)
+_MAY_BE_CREDENTIAL = re.compile(r"(x-.*-)?(key|token|sig(nature)?|appid|auth)", re.IGNORECASE)
+_LIKE_A_CREDENTIAL = re.compile(r"(?=.*\d)\w[\w.+/=~-]{19,}")
 _AS_LETTERS = bytes(ord("a" if re.match(rb"[\w-]", bytes([byte])) else " ") for byte in range(256))
 _LONG_WORD = b"a" * _SURE_LENGTH
 _NAME = re.compile(rb"[a-z_-]+|[A-Z_]+")
@@ -43,7 +50,7 @@ class Secrets:
         self._learn([*own, *sure])
 
     def _learn(self, keys: Iterable[str]) -> None:
-        self._keys.update(keys)
+        self._keys = self._keys.union(keys)  # a new set, as another thread may be reading it
         self._in_data = _spellings(self._keys)
         self._in_messages = _spellings([*self._keys, *self._unsure])
         self._encoded = [secret.encode(errors="replace") for secret in self._in_data]
@@ -128,8 +135,26 @@ def without_credentials(params: dict[str, Any]) -> tuple[dict[str, Any], list[st
             return tool
         return tool | {name: masked(tool[name]) for name in _CREDENTIAL_FIELDS if name in tool}
 
+    params = params | {k: masked(v) for k, v in params.items() if is_credential(k, v)}
     lists = (name for name in ("tools", "mcp_servers") if isinstance(params.get(name), list))
     return params | {name: list(map(of_tool, params[name])) for name in lists}, credentials
+
+
+def is_credential(name: str, value: Any) -> bool:
+    """Of a header, or a field of a URL or a body. A `key` or a `token` may also be a plain word."""
+    if not isinstance(value, str) or not value:
+        return False
+    may_be = _MAY_BE_CREDENTIAL.fullmatch(name) and _LIKE_A_CREDENTIAL.fullmatch(value)
+    return bool(may_be or _CREDENTIAL.fullmatch(name))
+
+
+def credentials_in(value: Any, depth: int = 0) -> list[str]:
+    """The values of such fields, near the top of a JSON object."""
+    found: list[str] = []
+    for name, item in value.items() if isinstance(value, dict) and depth < 3 else ():
+        is_one = is_credential(name, item) and (not depth or _CREDENTIAL.fullmatch(name))
+        found += [item] if is_one else credentials_in(item, depth + 1)
+    return found
 
 
 def _keys_by_form(content: bytes) -> list[bytes]:

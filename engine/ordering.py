@@ -34,6 +34,7 @@ class Turn:
     task: str = ""
     seen: int = 0  # the requests that had come in when it was handed over
     abandoned: bool = False
+    repeats: int = 0  # of the request, after the program's own timeouts
 
 
 class ResponseQueue:
@@ -70,6 +71,13 @@ class ResponseQueue:
     def add(self, call: Call) -> None:
         id = call.request.id
         self.pending[id] = self._unsent[id] = call
+
+    def put_back(self, call: Call) -> None:
+        """Queue a response again that its program was not there to take."""
+        assert self._gateway
+        self._gateway.uncount(call)
+        self.pending[call.request.id] = call
+        self._arrived.append(call)
 
     def withdraw(self, id: RequestId) -> None:
         """Only while a fixed turn is due, since nothing has been sent until then."""
@@ -113,6 +121,9 @@ class ResponseQueue:
                 self._wake_ups.get(timeout=TICK_S)
         elif call := self._gateway.next_arrival():
             self._arrived.append(call)
+
+    def has_arrivals(self) -> bool:
+        return bool(self._arrived)
 
     def wake(self) -> None:
         """May be called on any thread."""
@@ -222,7 +233,7 @@ class Matcher(Generic[A]):
     def add(self, asked: A) -> Turn | None:
         """The task's own turn. Without one, the request waits for `match`."""
         own = (turn for turn in self.unclaimed.get(asked.key, ()) if turn.task == asked.task)
-        if turn := next(own, None):
+        if turn := min(own, key=lambda turn: turn.id, default=None):
             return self._claim(turn, asked)
         self.unmatched[asked.key].append(asked)
         return None
@@ -286,6 +297,7 @@ class _Place(msgspec.Struct):
     task: str = ""
     seen: int = 0
     abandoned: bool = False
+    repeats: int = 0
 
 
 class _Placed(msgspec.Struct):
@@ -308,7 +320,7 @@ def _turns_in(log: Log) -> Iterator[Turn]:
 
 def _place(turn: Turn, call: _Placed) -> Turn:
     if call.http:
-        turn.task, turn.seen, turn.abandoned = msgspec.structs.astuple(call.http)
+        turn.task, turn.seen, turn.abandoned, turn.repeats = msgspec.structs.astuple(call.http)
     return turn
 
 

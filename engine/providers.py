@@ -4,6 +4,7 @@ import os
 import re
 from base64 import b64encode
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -72,6 +73,10 @@ class Endpoint:
     key_variable: str | None
     provider: str | None
     is_sdk_default: bool  # the openai SDK's own variables, such as the organisation, are for it
+    # How a recorded program would have reached it.
+    uses_programs_key: bool = False
+    proxy: str | None = None
+    trust: str | None = None  # a file of authorities. If empty, certificates are not checked.
 
     @classmethod
     def of(cls, base_url: str | None, key_variable: str | None, provider: str | None) -> "Endpoint":
@@ -98,7 +103,7 @@ class Endpoint:
         parts = urlsplit(self.url)
         return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
-    @property
+    @cached_property
     def address(self) -> str:
         """The URL with no secret in it, to show and to keep."""
         return Secrets(self.secrets()).redact(self.bare_url)

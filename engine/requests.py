@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from simledger.engine.global_random import derive_seed
+from simledger.engine.providers import Endpoint
 from simledger.engine.random import Stream
 from simledger.events.core import EffectRan, Exchange, LlmCalled, Outcome, TextEmbedded
 from simledger.events.encoding import encode, plain, text_of
@@ -148,6 +149,9 @@ class ProgramRequest(Request, frozen=True, kw_only=True):
     """A recorded program's request. `params` is its body without the messages."""
 
     api: str
+    path: str = ""  # under the base URL, with any query
+    origin: Endpoint | None = None  # where the program sent it, unless the environment said
+    credentials: dict[str, str] = {}  # the headers with the program's own key
     task: str = ""
     content: bytes = b""
     headers: dict[str, str] = {}
@@ -225,5 +229,7 @@ def flat_params(params: dict[str, Any]) -> dict[str, Any]:
 
 def output_cap(params: dict[str, Any]) -> int | None:
     flat = flat_params(params)
-    caps = (flat.get(name) for name in (*OUTPUT_CAPS, "max_output_tokens"))
+    for name in ("generationConfig", "generation_config", "options"):  # Gemini's and Ollama's
+        flat |= flat[name] if isinstance(flat.get(name), dict) else {}
+    caps = map(flat.get, (*OUTPUT_CAPS, "max_output_tokens", "maxOutputTokens", "num_predict"))
     return max((cap for cap in caps if type(cap) is int and cap > 0), default=None)

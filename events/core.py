@@ -102,11 +102,95 @@ class Exchange(Event, omit_defaults=True):
     seen: int = 0  # how many requests the program had made when it got this reply
     abandoned: bool = False  # the program had stopped waiting for it
     hides_usage: bool = False  # a budget asked for the stream's usage, which the program did not
+    repeats: int = 0  # how often the program timed out, and asked for it again
+    address: str | None = None  # if the program chose it, and not the environment
+    actor_from: Literal["declared", "object"] | None = None
 
 
 class OutputWritten(Event, tag="output.written"):
     name: str
     sha256: str
+
+
+class Observation(Event, omit_defaults=True):
+    """What crossed a recorded program's border, other than a model call.
+
+    It has no turn in the order of events. A replay copies its line, and compares it apart.
+    """
+
+
+class ProgramBegan(Observation, tag="program.began"):
+    ids: str  # its uuids derive from this too. Empty if it descends from a run of format 2.
+
+
+class ClockRead(Observation, tag="clock.read"):
+    readings: dict[str, list[int]]  # nanoseconds, by task and library
+
+
+class HttpCalled(Observation, tag="http.called"):
+    request: str  # a digest of the method, the URL and the body
+    task: str
+    method: str
+    url: str
+    status: int  # 0 if the server was not reached
+    sent: str | None = None  # the request's body, if it is a short text
+    headers: dict[str, str] = {}
+    text: str | None = None  # the response's body
+    binary: bytes | None = None  # or this. With neither, only the digest was kept.
+    sha256: str | None = None
+    is_redacted: bool = False  # it held a credential, so only a replay can use it
+
+
+class SubprocessRan(Observation, tag="subprocess.ran"):
+    command: str
+    inputs: str  # a digest of its standard input, and of the files that the command names
+    task: str
+    status: int
+    sha256: str  # of its output. With neither stream, only this was kept.
+    stdout: str | None = None
+    stderr: str | None = None
+
+
+class FileRead(Observation, tag="files.read"):
+    path: str
+    sha256: str | None  # None if it was missing
+
+
+class FileFound(Observation, tag="files.found"):
+    """What was at a path before the program first changed it."""
+
+    path: str
+    kind: Literal["missing", "file", "folder", "other"]
+    sha256: str | None = None
+    text: str | None = None
+
+
+class FileWritten(Observation, tag="files.written"):
+    """A file as the program left it."""
+
+    path: str
+    sha256: str
+    text: str | None = None
+    before: str | None = None  # the digest of what it replaced
+
+
+class Printed(Observation, tag="printed"):
+    """A line of standard output. Past the limit, one last event has the digest of the rest."""
+
+    text: str | None = None
+    sha256: str | None = None
+
+
+class GapFound(Observation, tag="gap.found"):
+    """Something that the program used, and that the log does not hold."""
+
+    kind: Literal["connection", "library", "program", "value", "readings", "language"]
+    subject: str
+    place: str = ""  # the user's file and line
+
+
+class KeyUsed(Observation, tag="key.used"):
+    variable: str  # it held a key that the program sent, so a replay must set it to something
 
 
 class Answer(Event, omit_defaults=True):
@@ -161,4 +245,5 @@ class EffectRan(Answer, tag="effect.ran"):
 ANSWER_TYPES: tuple[type[Answer], ...] = (LlmCalled, TextEmbedded, EffectRan)
 _RUN_TYPES: tuple[type[Event], ...] = (RunStarted, RunFinished, RunFailed, InputRead, OutputWritten)
 _STORED_ONCE: tuple[type[Event], ...] = (SchemaDeclared, MessageAdded, ImageStored)
-CORE_TYPES = {kind.tag: kind for kind in (*_RUN_TYPES, *_STORED_ONCE, *ANSWER_TYPES)}
+OBSERVATIONS: dict[str, type[Observation]] = {k.tag: k for k in Observation.__subclasses__()}
+CORE_TYPES = {kind.tag: kind for kind in (*_RUN_TYPES, *_STORED_ONCE, *ANSWER_TYPES)} | OBSERVATIONS

@@ -122,6 +122,8 @@ class ScenarioFailed(SimledgerError):
 class ProgramFailed(ScenarioFailed):
     """A recorded program exited with a status other than 0, which is passed on."""
 
+    stderr = ""  # its end
+
     def __init__(self, status: int, message: str = "") -> None:
         super().__init__(message or f"The program exited with status {status}.")
         self.exit_code = status

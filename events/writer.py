@@ -16,7 +16,14 @@ from typing import Any, BinaryIO, NoReturn, TypeVar
 import msgspec
 
 from simledger.events.chain import HASH_FIELD_BYTES, MAX_LINE_BYTES, whole_lines
-from simledger.events.core import ANSWER_TYPES, CORE_TYPES, FORMAT, ImageStored, SchemaDeclared
+from simledger.events.core import (
+    ANSWER_TYPES,
+    CORE_TYPES,
+    FORMAT,
+    OBSERVATIONS,
+    ImageStored,
+    SchemaDeclared,
+)
 from simledger.events.encoding import EventCodec, codec_of, encode
 from simledger.events.errors import Stopped
 from simledger.events.event import Causes, Event, Record
@@ -27,7 +34,7 @@ from simledger.events.shapes import shape_of
 E = TypeVar("E", bound=Event)
 _MAX_BODY_BYTES = MAX_LINE_BYTES - HASH_FIELD_BYTES
 # A reply or an image may look like a key by chance, so only the known keys are sought in these.
-_NOT_OURS = {ImageStored.tag, *(kind.tag for kind in ANSWER_TYPES)}
+_NOT_OURS = {ImageStored.tag, *OBSERVATIONS, *(kind.tag for kind in ANSWER_TYPES)}
 
 
 class Halted(BaseException):
@@ -137,7 +144,7 @@ class LogWriter:
         return self._codecs.setdefault(kind, codec_of(kind, may_omit_defaults=self.format == 1))
 
     def declare_shape(self, tag: str, shape: dict[str, Any]) -> None:
-        if tag in CORE_TYPES:
+        if tag in CORE_TYPES and (self.format >= 3 or tag not in OBSERVATIONS):
             raise TypeError(f"Only the engine logs {tag}. Give your event another tag.")
         if tag not in self._shapes:
             self._shapes[tag] = shape

@@ -65,7 +65,8 @@ def describe(mismatch: Mismatch) -> str:
     actor = f", {recorded.actor}" if recorded.actor else ""
     place = f"at event {recorded.seq} ({recorded.type}{actor})"
     if isinstance(mismatch.made, str):
-        return f"{place}, where the code now {mismatch.made}."
+        is_quoting = mismatch.made.rpartition("\n")[2].startswith(("+", "-"))
+        return f"{place}, where the code now {mismatch.made}" + "." * (not is_quoting)
     diff = line_diff(mismatch.recorded, mismatch.made)
     return f"{place}. The log has -, and the code now makes +:\n{diff}"
 

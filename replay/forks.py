@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
 from simledger.engine import config
@@ -19,13 +20,18 @@ from simledger.engine.options import Meter, Options
 from simledger.engine.requests import DEFAULT_ROLE, EMBEDDER
 from simledger.events.core import (
     FORMAT,
+    ClockRead,
+    FileFound,
+    HttpCalled,
     LlmCalled,
     Order,
     Origin,
+    ProgramBegan,
     RunStarted,
+    SubprocessRan,
     TextEmbedded,
 )
-from simledger.events.encoding import clean_text
+from simledger.events.encoding import clean_text, encode
 from simledger.events.errors import BadInput, DamagedLog, option
 from simledger.events.writer import Mismatch
 from simledger.replay import runner
@@ -35,6 +41,8 @@ from simledger.replay.folders import Metadata, Source
 from simledger.replay.planning import check_version, checked_order
 from simledger.replay.recording import Recording
 from simledger.replay.store import Store
+
+PARENT_FOLDER = "(folder)"
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,8 @@ class Fork:
         """The fork's first journal."""
         if self._is_unchanged(job.started):
             yield Entry("", 0, "unchanged")
+        if self.started.is_program:
+            yield from _observed_by(self.parent, self.branch_point or None)
         about = self._has_new_model, self.branch_point, self.changes.reply
         for entry in inherited_from(self.parent, self.started, *about):
             if entry.step == "history" or not self.changes.reseed:
@@ -229,6 +239,16 @@ def inherited_from(
         receipts = parent.all_receipts()
     journal = Journal(parent.folder) if parent.folder else None
     return inheritance(parent, journal, receipts, started, has_new_model, branch_point, override)
+
+
+def _observed_by(parent: Recording, until: int | None) -> Iterator[Entry]:
+    """What a program's fork takes from outside as its parent did, up to the branch point."""
+    inputs = parent.events(ProgramBegan, ClockRead, HttpCalled, SubprocessRan, at=until)
+    for record in (*inputs, *parent.events(FileFound)):
+        yield Entry("", record.seq, "observed", type=record.type, data=Raw(encode(record.data)))
+    if parent.folder:  # it keeps the files as they were before it changed them
+        folder = Raw(encode(str(parent.folder.absolute())))
+        yield Entry("", 0, "observed", type=PARENT_FOLDER, data=folder)
 
 
 def _continued_on_the_server(parent: Recording, seq: int) -> int | None:

@@ -42,7 +42,29 @@ class _Asked(msgspec.Struct):
     model: str
 
 
+class ReplayReport(msgspec.Struct):
+    """What the replay of a program compared, and what it could not."""
+
+    calls: int = 0
+    lines: int | None = None  # of standard output. None if the log does not hold it.
+    files: int | None = None
+    ignored: int = 0  # requests, lines and files that were the same only thanks to `ignore`
+    unseen: list[str] = []  # ways by which it may have reached a model
+    notes: list[str] = []  # differences that do not fail a replay
+
+    @property
+    def verdict(self) -> str:
+        counts = {"call": self.calls, "printed line": self.lines, "written file": self.files}
+        *others, last = (
+            f"{n:,} {what}{'s' * (n != 1)}" for what, n in counts.items() if n is not None
+        )
+        same = f"the same {', '.join(others)} and {last}" if others else f"the same {last}"
+        ignored = f", {self.ignored:,} of them only with text ignored" * bool(self.ignored)
+        return f"replays with {same}{ignored}" + ", with no model called" * (not self.unseen)
+
+
 class Recording(Log):
+    replayed: ReplayReport | None = None  # set on a program's run that `replay` returns
     meter: Meter | None = None  # set on the run that `record`, `resume` or `fork` returns
 
     def __init__(self, path: Path, name: str, folder: Path | None) -> None:

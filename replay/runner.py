@@ -320,6 +320,9 @@ class _Runner:
         if isinstance(error, BadInput):  # the scenario's own verdict on a setting or a model
             return BadInput(self._secrets.redact_message(message_of(error)))
         if isinstance(error, ProgramFailed):
+            with suppress(OSError):
+                report = self._secrets.redact_bytes(f"{error.stderr}\n{error}\n".encode())
+                (self._folder / ERROR).write_bytes(report)
             failed = ProgramFailed(
                 error.exit_code,
                 f"{self._run.name} failed. {error} Fix it, then keep the paid replies with "
@@ -373,13 +376,12 @@ def _diverged(run: Recording, mismatch: Mismatch, secrets: Secrets) -> Diverged:
         mismatch.made = secrets.redact_bytes(mismatch.made)
     cause = f"\nThe code raised {secrets.describe(mismatch.error)}" if mismatch.error else ""
     advice = mismatch.advice or (
-        "Either the scenario has changed, or it uses something that the log does not hold, such "
-        "as a clock or a file. Restore the code, or keep the change and the paid replies with "
-        + command("fork")
-        + "."
+        "No model was called. Either the scenario has changed, or it uses something that the log "
+        "does not hold, such as a clock or a file. Restore the code, or keep the change and the "
+        "paid replies with " + command("fork") + "."
     )
     reason = secrets.redact_message(f"{run.name} diverges {describe(mismatch)}{cause}")
-    error = Diverged(reason + "\nNo model was called. " + advice)
+    error = Diverged(reason + "\n" + advice)
     error.reason = reason
     return error
 

@@ -22,6 +22,7 @@ class Stream:
     """Server-sent events. A part that is a function is called there, and `DROP` hangs up."""
 
     parts: list
+    content_type: str = "text/event-stream; charset=utf-8"
 
 
 class Request(dict):
@@ -63,17 +64,20 @@ class FakeServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
+    def do_GET(self):
+        self.do_POST()
+
     def do_POST(self):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        content = self.rfile.read(int(self.headers["Content-Length"]))
-        request = Request(json.loads(content))
+        content = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        request = Request(json.loads(content) if content.lstrip()[:1] == b"{" else {})
         self.server.requests.append(request)
         headers = {name.lower(): value for name, value in self.headers.items()}
         self.server.seen_headers.append({"path": self.path, **headers})
         request.path, request.headers, request.content = self.path, headers, content
         response = self.server.answer(request)
         if isinstance(response, Stream):
-            self._stream(response.parts)
+            self._stream(response.parts, response.content_type)
             return
         if response is DROP:
             self.close_connection = True
@@ -88,9 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body.encode())
 
-    def _stream(self, parts):
+    def _stream(self, parts, content_type):
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream; charset=utf-8")
+        self.send_header("Content-Type", content_type)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         for part in [*parts, ""]:

@@ -30,6 +30,7 @@ def replay(
     run: RunOrStudy,
     command: flags.CommandArgument = None,
     output: flags.OutputFlag = None,
+    ignore: flags.IgnoreFlag = None,
     scenario: flags.ScenarioFlag = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the log that it makes.")] = None,
     store: flags.StoreFlag = None,
@@ -40,20 +41,37 @@ def replay(
         if out or output:
             raise BadInput("--out and --output are for one log. Name one of the study's runs.")
         with redirect_stdout(sys.stderr):
-            audit = replay_study(study, scenario, command=command)
+            audit = replay_study(study, scenario, command=command, ignore=ignore or ())
         with stderr_if_program(command):
-            _end_audit(study, audit, "replay to the same bytes, with no model called", format)
+            same = "with the same calls" if command else "to the same bytes"
+            is_seen = all(check.name != "connections" for _, check in audit.all_checks())
+            verdict = f"replay {same}" + ", with no model called" * is_seen
+            _end_audit(study, audit, verdict, format)
     with redirect_stdout(sys.stderr):
         replayed = api.replay(
-            run, scenario, store=store, out=out, command=command, output=output or ()
+            run,
+            scenario,
+            store=store,
+            out=out,
+            command=command,
+            output=output or (),
+            ignore=ignore or (),
         )
+    report = replayed.replayed
     with stderr_if_program(command):
         if format is Format.JSON:
-            say_json(replayed.summary() | {"identical": True})
+            is_identical = not report or not (report.ignored or report.notes)
+            checked = {"replayed": report} if report else {}
+            say_json(replayed.summary() | {"identical": is_identical} | checked)
             return
         ending = ", down to its failure" if replayed.ending == "failed" else ""
-        verdict = f"{replayed.name} replays to the same bytes{ending}, with no model called."
-        say(verdict, "bold green")
+        if report:
+            say(f"{replayed.name} {report.verdict}{ending}.", "bold green")
+            for note in (*report.unseen, *report.notes):
+                say(note, "yellow")
+        else:
+            verdict = f"{replayed.name} replays to the same bytes{ending}, with no model called."
+            say(verdict, "bold green")
         say(f"{len(replayed):,} events, recorded with {replayed.models}\nhead {replayed.head}")
 
 

@@ -12,6 +12,7 @@ from simledger.engine.options import Meter
 from simledger.engine.requests import DEFAULT_ROLE
 from simledger.events.core import LlmCalled
 from simledger.labelling import Labels
+from simledger.programs.verdicts import gaps_in
 from simledger.replay.comparison import Comparison, Differences, WhatIf
 from simledger.replay.differences import flattened, shortened
 from simledger.replay.explanation import Explanation
@@ -40,7 +41,8 @@ def say_outcome(run: Recording, format: Format) -> None:
         counts = {"reused": reused, "new": summary["calls"] - reused, "in_flight": lost}
         if meter:
             counts |= {"kept": meter.kept, "ran_again": meter.ran_again, "bought": meter.bought}
-        say_json(summary | counts | {"outcomes": outcomes})
+        gaps = {"gaps": gaps_in(run)} if run.started.is_program else {}
+        say_json(summary | counts | {"outcomes": outcomes} | gaps)
         return
     say_headline(run)
     if faults := [f"{count:,} {name}" for name, count in outcomes.items() if name != "ok"]:
@@ -90,6 +92,9 @@ def say_headline(run: Recording) -> None:
         f"{summary['status']}: {summary['events']:,} events, {summary['calls']:,} calls, "
         f"{tokens}{run.costs}"
     )
+    if gaps := gaps_in(run):
+        say("This could stop a replay, or escape it:", "yellow")
+        say("\n".join(gaps[:_MAX_DIFFERENCES]), indent=2)
 
 
 def say_results(results: dict[str, Any]) -> None:

@@ -58,6 +58,10 @@ CommandArgument = Annotated[
 OutputFlag = Annotated[
     list[Path] | None, _option("--output", "FILE", "A file that the program writes, to compare.")
 ]
+IgnoreFlag = Annotated[
+    list[str] | None,
+    _option("--ignore", "REGEX", "Text of a program that may differ from the log."),
+]
 WorkersFlag = Annotated[
     int | None, _option("--workers", "N", "How many cells run at once. Default: one for each core.")
 ]

@@ -4,11 +4,12 @@ Run as a script, this file is the watchdog that ends the program if simledger is
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,23 +19,22 @@ TOKEN_VARIABLE = "SIMLEDGER_TOKEN"
 
 _POLL_S = 0.0002
 _GAP_S = 0.005  # between replies, where a thread's state cannot be read
-_SETTLE_CPU_S, _BUSY_SETTLE_CPU_S, _SETTLE_S = 2.0, 0.02, 20.0
+_BUSY_CPU_S = 0.75  # of work with no pause, after which no reply waits for the program
+_CPU_CHECK_S = 0.01
 _IDLE_CPU_SHARE, _CPU_READING_S = 0.02, 0.25
 _MAX_THREADS = 512
 _GRACE_S = 5.0
 
 
-def environment_for(port: int, token: str, seed: int, key_variables: Set[str]) -> dict[str, str]:
-    """Ours, with the endpoint in place of each provider and the token in place of each key."""
+def environment_for(
+    environment: dict[str, str], port: int, token: str, seed: int
+) -> dict[str, str]:
+    """With the hook, and with the endpoint in place of each provider."""
     # Not at the top, since the watchdog runs this file and must start quickly.
     from simledger.engine import global_random
-    from simledger.engine.keys import is_placeholder
     from simledger.engine.providers import URL_VARIABLES
 
-    environment, url = dict(os.environ), f"http://127.0.0.1:{port}"
-    for key in (os.environ.get(name, "").strip() for name in key_variables):
-        if not is_placeholder(key):  # another variable may hold a copy
-            environment = {name: v.replace(key, token) for name, v in environment.items()}
+    url = f"http://127.0.0.1:{port}"
     for name in ("NO_PROXY", "no_proxy"):
         given = environment.get(name) or environment.get(name.swapcase())
         environment[name] = ",".join(filter(None, [given, "127.0.0.1"]))
@@ -42,7 +42,7 @@ def environment_for(port: int, token: str, seed: int, key_variables: Set[str]) -
         environment |= {name: f"{url}/v1".removesuffix(added) for name, added in suffixes.items()}
     python_path = [str(Path(__file__).with_name("hook")), environment.get("PYTHONPATH")]
     return environment | {
-        **dict.fromkeys((*key_variables, TOKEN_VARIABLE), token),
+        TOKEN_VARIABLE: token,
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
         "PYTHONHASHSEED": str(global_random.derive_seed(seed, "(hash)") % 2**32),
         "SIMLEDGER_PORT": str(port),
@@ -53,9 +53,18 @@ def environment_for(port: int, token: str, seed: int, key_variables: Set[str]) -
 
 
 class Child:
-    def __init__(self, command: Sequence[str], folder: str | None, environment: Mapping[str, str]):
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: str | None,
+        environment: Mapping[str, str],
+        stdout: int,
+        stderr: int,
+    ) -> None:
         self._token = environment[TOKEN_VARIABLE]
-        self._process = subprocess.Popen(command, cwd=folder, env=environment)
+        self._process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=stdout, stderr=stderr
+        )
         self._watchdog = subprocess.Popen(
             [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,
@@ -63,12 +72,13 @@ class Child:
             start_new_session=True,  # out of reach of Ctrl-C
         )
         assert self._watchdog.stdin
-        self._watchdog.stdin.write(f"{self._process.pid} {self._token}".encode())
+        scratch = environment["SIMLEDGER_SCRATCH"]
+        self._watchdog.stdin.write(os.fsencode(f"{self._process.pid} {self._token} {scratch}"))
         self._watchdog.stdin.flush()
         pid = self._process.pid
         self._has_proc = Path(f"/proc/{pid}/task/{pid}/children").exists()
-        self._times_busy = 0
-        self._active_at = self._wakes_at = time.monotonic()
+        self._cpu_when_busy_s: float | None = None  # when it was first seen at work, since a pause
+        self._active_at = self._wakes_at = self._watch_at = time.monotonic()
         self._cpu_reading = (0.0, 0.0)  # when it was taken, and the seconds used until then
 
     def note_activity(self) -> None:
@@ -93,7 +103,7 @@ class Child:
 
     def status_once_settled(self) -> int | None:
         """None if it lives on. A dying process closes its connections before it has a status."""
-        self.settle(time.monotonic())
+        self.settle(now := time.monotonic(), now + _GRACE_S)
         with suppress(psutil.NoSuchProcess):
             is_alive = psutil.Process(self._process.pid).status() != psutil.STATUS_ZOMBIE
             if is_alive and self._process.returncode is None:
@@ -102,27 +112,37 @@ class Child:
             return self._process.wait(_GRACE_S)
         return None
 
-    def settle(self, since: float) -> None:
+    def settle(self, since: float, deadline: float) -> None:
         """Wait until the program has done all that it can with the reply that it got at `since`.
 
         The next reply then cannot race with that work, in a recording or in its replay.
         """
+        check_at = time.monotonic() + (_CPU_CHECK_S if self._cpu_when_busy_s is None else 0)
+        # Twice, since one thread can wake another between the readings of the two.
+        while self._has_proc and (self._is_running() or self._is_running()):
+            if (now := time.monotonic()) >= check_at:
+                check_at = now + _CPU_CHECK_S
+                if self._is_always_busy() or now > deadline:
+                    return
+            time.sleep(_POLL_S)
+        self._cpu_when_busy_s = None
         if not self._has_proc:
             time.sleep(max(0.0, since + _GAP_S - time.monotonic()))
-            return
-        # A program that always computes must not hold up every reply for long.
-        cpu_allowed_s = _SETTLE_CPU_S if self._times_busy < 2 else _BUSY_SETTLE_CPU_S
-        cpu_before, check_at = None, time.monotonic() + _BUSY_SETTLE_CPU_S / 2
-        # Twice, since one thread can wake another between the readings of the two.
-        while self._is_running() or self._is_running():
-            time.sleep(_POLL_S)
-            if (now := time.monotonic()) > check_at:
-                check_at, cpu_s = now + _BUSY_SETTLE_CPU_S, self.cpu_s()
-                cpu_before = cpu_s if cpu_before is None else cpu_before
-                if cpu_s - cpu_before > cpu_allowed_s or now > since + _SETTLE_S:
-                    self._times_busy += 1
-                    return
-        self._times_busy = 0
+
+    def watch(self) -> None:
+        """While replies are awaited, so that a program that never pauses is known by then."""
+        if self._has_proc and (now := time.monotonic()) > self._watch_at:
+            self._watch_at = now + _CPU_READING_S / 4
+            if self._is_running() or self._is_running():
+                self._is_always_busy()
+            else:
+                self._cpu_when_busy_s = None
+
+    def _is_always_busy(self) -> bool:
+        cpu_s = self.cpu_s()
+        if self._cpu_when_busy_s is None:
+            self._cpu_when_busy_s = cpu_s
+        return cpu_s - self._cpu_when_busy_s > _BUSY_CPU_S
 
     def cpu_s(self) -> float:
         """Of the program and the processes that it has started."""
@@ -205,5 +225,7 @@ def _is_in_the_foreground() -> bool:
 
 
 if __name__ == "__main__":
-    _pid, _token = sys.stdin.read().split()  # returns when simledger has died
+    _given = os.fsdecode(sys.stdin.buffer.read())  # returns when simledger has died
+    _pid, _token, _scratch = _given.split(" ", 2)
     _kill(int(_pid), _token)
+    shutil.rmtree(_scratch, ignore_errors=True)

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
 from simledger.events.encoding import encode
 from simledger.events.errors import BadInput
+from simledger.programs.masks import compiled
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_]\w*)\}")  # `${name}` is a shell's
 
@@ -21,9 +21,12 @@ class Command:
     arguments: tuple[str, ...]
     outputs: tuple[str, ...] = ()
     folder: str | None = None
+    ignore: tuple[str, ...] = ()  # patterns of text that may differ from the log's
 
     @classmethod
-    def of(cls, arguments: Any, outputs: Any = (), folder: str | None = None) -> "Command":
+    def of(
+        cls, arguments: Any, outputs: Any = (), folder: str | None = None, ignore: Any = ()
+    ) -> "Command":
         is_list = isinstance(arguments, list | tuple) and arguments
         if not is_list or not all(isinstance(each, str | int | os.PathLike) for each in arguments):
             raise BadInput(
@@ -37,7 +40,8 @@ class Command:
                 f"Two outputs are called {twice}, and a log knows each by its file name alone. "
                 "Rename one."
             )
-        return cls(tuple(map(str, arguments)), tuple(map(os.fspath, outputs)), folder)
+        compiled(patterns := (ignore,) if isinstance(ignore, str) else tuple(ignore or ()))
+        return cls(tuple(map(str, arguments)), tuple(map(os.fspath, outputs)), folder, patterns)
 
     @property
     def settings(self) -> list[str]:
@@ -45,20 +49,16 @@ class Command:
         return [name for name in dict.fromkeys(names) if name != "seed"]
 
     def filled(self, values: Mapping[str, Any]) -> "Command":
-        """Each `{name}` becomes that value, within its own argument."""
+        """Each `{name}` becomes that value, within its own argument. One left empty is dropped."""
 
         def text(found: re.Match[str]) -> str:
             value = values.get(found[1], found[0])
             return value if isinstance(value, str) else encode(value).decode()
 
-        return replace(self, arguments=tuple(_PLACEHOLDER.sub(text, a) for a in self.arguments))
+        pairs = ((each, _PLACEHOLDER.sub(text, each)) for each in self.arguments)
+        return replace(self, arguments=tuple(new for old, new in pairs if new or not old))
 
 
 def written_at(path: str) -> int | None:
     """When a file last changed. None if there is no such file."""
     return Path(path).stat().st_mtime_ns if Path(path).is_file() else None
-
-
-def digest_of_file(path: str) -> str:
-    with Path(path).open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()

@@ -1,36 +1,45 @@
 """The loopback server that a recorded program takes for its provider.
 
-It only reads requests and writes replies. What is answered, and when, is decided on another thread.
+It only reads requests and writes replies. Which model call is answered, and when, is decided on
+another thread.
 """
 
 import asyncio
+import os
 import re
 import secrets
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
-from urllib.parse import unquote
+from dataclasses import replace
+from typing import Any, Literal
+from urllib.parse import parse_qsl, unquote
 
 import msgspec
 from aiohttp import web
 
 from simledger.engine.diagnostics import Diagnostics
-from simledger.engine.gateway import CODECS, EVENT_STREAM, blocks_of, events_in
-from simledger.engine.keys import without_credentials
+from simledger.engine.gateway import CODECS, STREAMS, Router, blocks_of, events_in
+from simledger.engine.keys import is_credential, without_credentials
+from simledger.engine.providers import Endpoint
 from simledger.engine.threads import EventLoopThread
 from simledger.events.chain import MAX_LINE_BYTES
-from simledger.events.core import Exchange
+from simledger.events.core import Exchange, KeyUsed
 from simledger.events.encoding import digest_of, encode_sorted, parsed
 from simledger.events.event import TAG
 from simledger.programs.expected import RESERVED_TAGS, key_of_event
+from simledger.programs.masks import Masks
+from simledger.programs.observations import Observations
+from simledger.programs.relay import Relay
 
 # Every other header is passed on. These are about the connection to us, or are for us.
 _OWN_HEADERS = re.compile(
-    r"host|connection|keep-alive|te|upgrade|expect|.*-encoding|content-.*"
-    r"|proxy-.*|x-simledger-.*|authorization|x-api-key"
+    r"host|connection|keep-alive|te|upgrade|expect|.*-encoding|content-length|proxy-.*|x-simledger-.*"
 )
+_MAX_UPLOAD_BYTES = 2**30
+_KEY_HEADERS = ("x-simledger-token", "authorization", "x-api-key", "api-key")
 _BACKLOG = 4096
 _TURNS_TO_ANSWER = 16  # of the event loop, ample to accept, read and answer
 
@@ -54,12 +63,34 @@ class Asleep(msgspec.Struct):
     seconds: float
 
 
-class Incoming:
-    """A request that waits for its reply. Its methods may be called on any thread."""
+class _About(msgspec.Struct):
+    """What the hook says of a request."""
 
-    def __init__(self, request: web.BaseRequest, api: str, content: bytes, token: str, format: int):
-        self.api, self.content = api, content
-        body, self.credentials = _checked(parsed(content.decode())), list[str]()
+    origin: str | None = None  # None if it was for this endpoint
+    timeout_s: float | None = None
+    proxy: str | None = None
+    trust: str | None = None
+    is_inferred: bool = False  # its actor
+
+
+class Sent(msgspec.Struct):
+    """A request as it would have left the program without us."""
+
+    origin: Endpoint | None
+    path: str
+    headers: dict[str, str]
+    credentials: dict[str, str]
+    content: bytes
+    about: _About
+
+
+class Incoming:
+    """A model call that waits for its reply. Its methods may be called on any thread."""
+
+    def __init__(
+        self, request: web.BaseRequest, api: str, body: dict[str, Any], sent: Sent, format: int
+    ) -> None:
+        self.api, self.sent, self.credentials = api, sent, list[str]()
         if format >= 3:
             body, self.credentials = without_credentials(body)
         self.messages, self.params = CODECS[api].messages_in(body)
@@ -67,11 +98,10 @@ class Incoming:
         self.key = digest_of(self.identity).hex()
         self.task = request.headers.get("x-simledger-task", "")[:40]
         self.actor = unquote(request.headers.get("x-simledger-actor", "")) or None
-        self.headers = {
-            name.lower(): value
-            for name, value in request.headers.items()
-            if not _OWN_HEADERS.fullmatch(name.lower()) and token not in value
-        }
+        self.actor_from: Literal["declared", "object"] | None = None
+        if self.actor and format >= 3:
+            self.actor_from = "object" if sent.about.is_inferred else "declared"
+        self.came_at, self.repeats = time.monotonic(), 0
         self.has_begun = False
         self.is_written = threading.Event()
         self._request, self._loop = request, asyncio.get_running_loop()
@@ -93,12 +123,14 @@ class Incoming:
 
     def send(self, block: str) -> None:
         """The next event of a stream."""
+        if self.is_abandoned and not self.has_begun:  # the program may ask again, for all of it
+            return
         self.has_begun, self._blocks_sent = True, self._blocks_sent + 1
         self._loop.call_soon_threadsafe(self._parts.put_nowait, block)
 
     def begin(self, recorded: Exchange) -> None:
         """Send a recorded stream up to its end, which must wait for its turn."""
-        if recorded.content_type == EVENT_STREAM and not self.has_begun:
+        if recorded.content_type in STREAMS and not self.has_begun:
             for block in blocks_of(recorded.body):
                 if CODECS[recorded.api].is_end(block):
                     break
@@ -124,7 +156,7 @@ class Incoming:
                 await response.prepare(self._request)
                 await response.write_eof()
                 return response
-            response = web.StreamResponse(headers=_headers(EVENT_STREAM))
+            response = web.StreamResponse(headers=_headers(STREAMS[part.startswith("{")]))
             await response.prepare(self._request)
             while isinstance(part, str):
                 await response.write(part.encode())
@@ -141,14 +173,20 @@ Notice = Incoming | Emitted | Reported | Asleep
 
 
 class Loopback:
-    def __init__(self, deliver: Callable[[Notice], None], diagnostics: Diagnostics, format: int):
-        self.token = f"simledger-{secrets.token_hex(16)}"
-        self._deliver, self._format = deliver, format
+    def __init__(
+        self,
+        deliver: Callable[[Notice], None],
+        diagnostics: Diagnostics,
+        observed: Observations,
+        masks: Masks,
+        router: Router | None,
+    ) -> None:
+        self._deliver, self._format = deliver, observed.log.started.format
+        self._observed, self._masks, self._relay = observed, masks, Relay(observed, masks, router)
         self._has_answered = False
+        self._known_keys: set[str] = set()
         self._processes: Counter[str] = Counter()
-        self._warn = (
-            diagnostics.warn_once
-        )  # since the program may swallow the error that it is sent
+        self._warn = diagnostics.warn_once  # the program may swallow the error that it is sent
         listener = socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
         self.port: int = listener.getsockname()[1]
         self._thread = EventLoopThread()
@@ -156,6 +194,7 @@ class Loopback:
 
     def close(self) -> None:
         self._thread.run(self._runner.cleanup())
+        self._thread.run(self._relay.close())
         self._thread.close()
 
     def drain(self) -> None:
@@ -181,36 +220,106 @@ class Loopback:
         return self._thread.run(answer_what_is_due())
 
     async def _listen(self, listener: socket.socket) -> None:
-        server = web.Server(self._handle, access_log=None)
+        server = web.Server(
+            self._handle, access_log=None, max_line_size=2**16, max_field_size=2**16
+        )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.001)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        given = request.headers.get("x-api-key") or request.headers.get("authorization", "")
-        token = given.removeprefix("Bearer ").encode(errors="replace")
-        if not secrets.compare_digest(token, self.token.encode()):
+        token = self._masks.token.encode()
+        given = (request.headers.get(name, "").removeprefix("Bearer ") for name in _KEY_HEADERS)
+        starts = (each.encode(errors="replace")[: len(token)] for each in given)
+        if not any(secrets.compare_digest(start, token) for start in starts):
             self._warn("key", "", "The program sent another key. Have it read OPENAI_API_KEY.")
             return _error(401, "This endpoint takes only the key that simledger gave the program.")
         try:
-            content = await request.clone(client_max_size=MAX_LINE_BYTES // 2).read()
+            content = await request.clone(client_max_size=_MAX_UPLOAD_BYTES).read()
         except ConnectionError:
             return web.Response()
-        path = request.path.strip("/").removeprefix("v1/")
         try:
-            if path in CODECS and request.method == "POST":
-                incoming = Incoming(request, path, content, self.token, self._format)
+            sent = self._as_sent(request, content)
+            if not sent.origin and sent.path.startswith("simledger/"):
+                self._has_answered = True
+                return self._own(sent.path, content, request)
+            if incoming := self._model_call(request, sent):
                 self._deliver(incoming)
                 return await incoming.respond()
-            self._has_answered = True
-            return self._own(path, content, request)
-        except (ValueError, TypeError, msgspec.DecodeError) as error:
+        except (ValueError, TypeError, LookupError, msgspec.DecodeError) as error:
             return _error(400, f"simledger cannot record this request: {error}.")
+        if self._format < 3:
+            return _error(404, "A run of format 2 holds only model calls.")
+        try:
+            headers = sent.headers | sent.credentials
+            return await self._relay.answer(request, sent.origin, sent.path, headers, sent.content)
+        finally:
+            self._has_answered = True
+
+    def _as_sent(self, request: web.BaseRequest, content: bytes) -> Sent:
+        masks = self._masks
+        about = msgspec.json.decode(request.headers.get("x-simledger-about", "{}"), type=_About)
+        given = ((name.lower(), value) for name, value in request.headers.items())
+        headers = {name: value for name, value in given if not _OWN_HEADERS.fullmatch(name)}
+        path, content, origin = request.raw_path.removeprefix("/"), masks.as_alone(content), None
+        if about.origin:
+            known = Endpoint.of(about.origin, None, None)
+            origin = replace(known, uses_programs_key=True, proxy=about.proxy, trust=about.trust)
+            headers = {name: masks.with_keys(value) for name, value in headers.items()}
+            path = masks.with_keys(path)
+            if masks.token.encode() in content:
+                content = masks.with_keys(content.decode("latin-1")).encode("latin-1")
+        else:
+            headers = {name: value for name, value in headers.items() if masks.token not in value}
+            path = path.lstrip("/").removeprefix("v1/")
+        credentials = {n: headers.pop(n) for n, v in list(headers.items()) if is_credential(n, v)}
+        fields = parse_qsl(path.partition("?")[2]) if "?" in path else []
+        in_url = [value for name, value in fields if is_credential(name, value)]
+        in_headers = (value for name, value in credentials.items() if name != "cookie")
+        self._note_keys([*in_url, *(value.split()[-1] for value in in_headers if value.split())])
+        return Sent(origin, path, headers, credentials, content, about)
+
+    def _note_keys(self, keys: list[str]) -> None:
+        if not self._known_keys.issuperset(keys):
+            self._known_keys.update(keys)
+            self._masks.secrets.note(keys)
+            for name, value in os.environ.items():
+                if value.strip() in keys:
+                    self._observed.add(KeyUsed(name))
+
+    def _model_call(self, request: web.BaseRequest, sent: Sent) -> Incoming | None:
+        path = sent.path.partition("?")[0].rstrip("/")
+        routes = ((codec, codec.route.search(path)) for codec in CODECS.values())
+        codec, found = next(((c, found) for c, found in routes if found), (None, None))
+        if request.method != "POST" or not codec or not found:
+            return None
+        body, named = parsed(sent.content.decode(errors="replace")), found.groupdict()
+        if isinstance(body, dict) and named.get("model") and (":" in path or not body.get("model")):
+            body["model"] = unquote(named["model"])
+        has_model = isinstance(body, dict) and str(body.get("model") or "").strip()
+        if sent.origin and not (has_model and body.keys() & {*codec.prompt_fields}):
+            if not isinstance(body, dict) or "messages" not in body or "chat" not in codec.path:
+                return None  # such as a chat service's /messages
+            body["model"] = "(unnamed)"  # a server with one model needs no name
+        if not sent.origin and "/" in path[: found.start()].strip("/") and not has_model:
+            return None
+        if len(sent.content) > MAX_LINE_BYTES // 2:
+            raise ValueError(f"it is over the limit of {MAX_LINE_BYTES >> 21} MiB")
+        if named.get("stream") or (codec.streams_by_default and body.get("stream") is None):
+            body["stream"] = True
+        sent.headers.pop("content-type", None)
+        if sent.origin:  # its base URL, by which the price is found
+            base = f"{sent.origin.url}/{path[: found.start()]}".rstrip("/")
+            sent.origin, sent.path = replace(sent.origin, url=base), sent.path[found.start() :]
+        return Incoming(request, codec.path, _checked(body), sent, self._format)
 
     def _own(self, path: str, content: bytes, request: web.BaseRequest) -> web.Response:
         if path == "simledger/process":
             self._processes[name := request.headers.get("x-simledger-task", "")] += 1
             return web.Response(text=str(self._processes[name]))
+        if path == "simledger/subprocess":
+            task = request.headers.get("x-simledger-task", "")
+            return web.Response(body=self._observed.subprocess_ran(task, content))
         if path == "simledger/result":
             self._deliver(Reported(msgspec.json.decode(content, type=dict[str, Any])))
         elif path == "simledger/sleep":
@@ -221,8 +330,7 @@ class Loopback:
                 raise ValueError(f"{event.tag!r} cannot be the tag of a program's event")
             self._deliver(event)
         else:
-            self._warn("path", path, f"{request.path} cannot be recorded, so it got a 404.")
-            return _error(404, f"simledger records only POST to {', '.join(CODECS)}.")
+            return _error(404, f"simledger has no {path}.")
         return web.Response()
 
 

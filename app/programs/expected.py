@@ -1,7 +1,7 @@
 """The calls and events that a log expects of a program, and how to describe a difference."""
 
 import re
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 from itertools import takewhile
@@ -9,12 +9,14 @@ from typing import Any
 
 import msgspec
 
+from simledger.engine.gateway import CODECS, Embeddings
 from simledger.engine.ordering import Turn
-from simledger.events.core import CORE_TYPES, LlmCalled, TextEmbedded
-from simledger.events.encoding import encode
+from simledger.events.core import CORE_TYPES, OBSERVATIONS, LlmCalled, TextEmbedded
+from simledger.events.encoding import digest_of, encode, encode_sorted
 from simledger.events.event import Event
 from simledger.events.log import Log
-from simledger.replay.differences import line_diff
+from simledger.programs.masks import Masks, offer_to_ignore
+from simledger.replay.differences import flattened, line_diff
 
 _CAUSES = {
     "a clock": r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?|\d{4}-\d\d-\d\d|\b1\d{9}(\d{3}){0,3}(\.\d+)?\b",
@@ -45,7 +47,8 @@ class Expected:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.is_whole = log.ending is not None  # it has all that the program will do
-        own = (tag for tag in log.index.seqs_by_type if tag not in RESERVED_TAGS)
+        reserved = RESERVED_TAGS - (OBSERVATIONS.keys() if log.started.format < 3 else set())
+        own = (tag for tag in log.index.seqs_by_type if tag not in reserved)
         records = log.read(sorted(seq for tag in own for seq in log.seqs(tag)), msgspec.Raw)
         self.events = deque((r.seq, key_of_event(r.type, r.actor, bytes(r.data))) for r in records)
         self.events_left = Counter(key for _, key in self.events)
@@ -54,30 +57,30 @@ class Expected:
         self.events_left[self.events.popleft()[1]] -= 1
 
     def request(self, turn: Turn) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """A call's messages and parameters, as they were logged."""
-        if self.log.is_a(turn.seq, LlmCalled):
-            return self.log.conversation(turn.seq), self.log.get(turn.seq, LlmCalled).data.params
-        first, batch = turn.seq, self.log.events(TextEmbedded, start=turn.seq)
-        own = takewhile(
-            lambda r: r.seq == first or r.data.request.startswith(f"{turn.id[0]}/"), batch
-        )
-        return [{"role": "user", "content": record.data.text} for record in own], {}
+        return request_at(self.log, turn.seq)
 
     def request_difference(
-        self, turns: Iterable[Turn], task: str, messages: list[Any], params: dict[str, Any]
-    ) -> tuple[str, int]:
-        """How an unexpected request differs from the most similar call, and that call's seq."""
+        self,
+        turns: Iterable[Turn],
+        task: str,
+        messages: list[Any],
+        params: dict[str, Any],
+        masks: Masks,
+    ) -> tuple[str, int, str]:
+        """How an unexpected request differs from the most similar call, its seq, and advice."""
         calls = sorted(turns, key=lambda turn: (turn.task != task, turn.seq))[:_MAX_COMPARED]
         does, made = "makes a request that is not in the log.", _as_line(messages, params)
         if not calls:
             asks = made.decode()[:600]
-            return f"{does} The log has no more calls. It asks:\n{asks}", len(self.log) - 1
+            return f"{does} The log has no more calls. It asks:\n{asks}", len(self.log) - 1, ""
         if not task or calls[0].task != task:
             calls.sort(key=lambda turn: -_likeness(_as_line(*self.request(turn)), made))
-        diff = line_diff(_as_line(*self.request(calls[0])), made)
-        return f"{does} The log has -, and it now asks +:\n{diff}{_likely_cause(diff)}", calls[
-            0
-        ].seq
+        before, now = (
+            masks.ignoring(list(r)) for r in (self.request(calls[0]), (messages, params))
+        )
+        diff = line_diff(_as_line(*before), _as_line(*now))
+        does = f"{does} The log has -, and it now asks +:\n{diff}{_likely_cause(diff)}"
+        return does, calls[0].seq, offer_to_ignore(_lines_in(*before), _lines_in(*now))
 
     def event_difference(self, tag: str, actor: str | None, data: msgspec.Raw) -> tuple[str, int]:
         does = f"emits a {tag} that is not in the log."
@@ -87,6 +90,43 @@ class Expected:
         before = encode({"hash": "", "actor": logged.actor, "data": logged.data})
         diff = line_diff(before, encode({"hash": "", "actor": actor, "data": data}))
         return f"{does} The log has -, and it now emits +:\n{diff}{_likely_cause(diff)}", seq
+
+
+def request_at(log: Log, seq: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A call's messages and parameters, as they were logged."""
+    if log.is_a(seq, LlmCalled):
+        return log.conversation(seq), log.get(seq, LlmCalled).data.params
+    key, batch = log.get(seq, TextEmbedded).data.request, log.events(TextEmbedded, start=seq)
+    own = takewhile(lambda r: r.seq == seq or r.data.request.startswith(f"{key}/"), batch)
+    return [{"role": "user", "content": record.data.text} for record in own], {}
+
+
+class Aliases:
+    """The recorded requests that a new one equals, once the ignored text is left out."""
+
+    def __init__(self, masks: Masks, logs: Iterable[Log]) -> None:
+        self._masks, self._calls = masks, defaultdict[bytes, dict[str, tuple[Log, int]]](dict)
+        for log in logs if masks.ignore else ():
+            for record in log.events(LlmCalled, TextEmbedded):
+                if http := record.data.http:
+                    digest = self._digest(http.api, *request_at(log, record.seq))
+                    self._calls[digest].setdefault(record.data.request, (log, record.seq))
+
+    def of(
+        self, api: str, messages: list[Any], params: dict[str, Any]
+    ) -> dict[str, tuple[Log, int]]:
+        """By key, in their recorded order, each with where it is logged."""
+        return self._calls.get(self._digest(api, messages, params), {}) if self._calls else {}
+
+    def _digest(self, api: str, messages: list[Any], params: dict[str, Any]) -> bytes:
+        params = {} if isinstance(CODECS.get(api), Embeddings) else params  # the log lacks them
+        whole = [{"content": None, **message} for message in messages]
+        return digest_of(encode_sorted([api, self._masks.ignoring([whole, params])]))
+
+
+def _lines_in(messages: list[Any], params: dict[str, Any]) -> list[str]:
+    leaves = flattened(msgspec.json.decode(encode_sorted([params, {"messages": messages}])))
+    return [line for _, value in leaves if value is not None for line in str(value).split("\n")]
 
 
 def _likely_cause(diff: str) -> str:

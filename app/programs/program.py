@@ -1,10 +1,8 @@
 """An outside program: its command, and the job that runs it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -17,6 +15,7 @@ from simledger.engine.requests import DEFAULT_ROLE
 from simledger.events.core import (
     PROGRAM,
     PROGRAM_EMBEDDER,
+    FileWritten,
     ImageStored,
     InputRead,
     MessageAdded,
@@ -24,11 +23,10 @@ from simledger.events.core import (
     RunStarted,
     SchemaDeclared,
 )
-from simledger.events.errors import BadInput, Diverged, option
 from simledger.events.log import Log
 from simledger.events.writer import LogWriter
-from simledger.programs.command import Command, digest_of_file, written_at
-from simledger.replay.recording import Recording
+from simledger.programs.command import Command
+from simledger.replay.recording import ReplayReport
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -39,6 +37,7 @@ class Program(Code):
     command: Command
     settings: Sequence[str] = ()  # a study's, which are filled into the command
     name: str = PROGRAM
+    parent: Log | None = None  # of a fork, whose requests `ignore` must be matched with
     source: None = None  # no file stands for it, as one does for a scenario
 
     @cached_property
@@ -59,12 +58,16 @@ class Program(Code):
 
 @dataclass(frozen=True)
 class ProgramJob(Job):
+    code: Program
     command: Command
+    report: ReplayReport = field(default_factory=ReplayReport)  # filled in by a replay
 
     def execute(self, writer: LogWriter, gateway: Gateway | None = None) -> Exception | None:
         from simledger.programs.session import Session
 
-        return Session(self.started, self.command, writer, gateway).run()
+        return Session(
+            self.started, self.command, writer, gateway, self.report, self.code.parent
+        ).run()
 
     def check_against(self, parent: Log, last: int) -> None:
         """Running the command has effects of its own, so the fork itself must show it."""
@@ -72,33 +75,10 @@ class ProgramJob(Job):
     def resumable_length(self, log: Log) -> int:
         """A prompt is logged with its reply. If that is missing, another may now come first."""
         length = len(log)
-        while log[length - 1].type in (MessageAdded.tag, ImageStored.tag, SchemaDeclared.tag):
+        unsure = MessageAdded, ImageStored, SchemaDeclared, FileWritten, OutputWritten
+        while log[length - 1].type in (kind.tag for kind in unsure):
             length -= 1
         return length
-
-
-@contextmanager
-def comparing_outputs(run: Recording, code: Code) -> Iterator[None]:
-    """Around a replay. An output that the log lacks is compared with the file that is there now."""
-    logged = (
-        {record.data.name for record in run.events(OutputWritten)} if run.started.is_program else ()
-    )
-    outputs = code.command.outputs if isinstance(code, Program) else ()
-    paths = [each for each in outputs if Path(each).name not in logged]
-    for path in paths:
-        if written_at(path) is None:
-            raise BadInput(
-                f"{run.name} was not recorded with "
-                + option("output", path)
-                + ", and there is no such file."
-            )
-    before = {path: (written_at(path), digest_of_file(path)) for path in paths}
-    yield
-    for path, (time, digest) in before.items():
-        if written_at(path) in (None, time):
-            raise Diverged(f"{run.name} makes the same calls, but did not write {path}.")
-        if digest_of_file(path) != digest:
-            raise Diverged(f"{run.name} makes the same calls, but {path} has changed.")
 
 
 def models_for(given: Mapping[str, GivenModel], options: Options) -> dict[str, GivenModel]:

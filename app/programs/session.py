@@ -7,20 +7,23 @@ has finished with the last one.
 import math
 import os
 import re
+import secrets
 import signal
 import threading
 import time
 from collections import defaultdict, deque
+from contextlib import ExitStack
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from simledger.engine.calls import Prompts, UnusableMonitor, call_event
 from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.execute import halting, write_opening
-from simledger.engine.gateway import EMBEDDINGS, Gateway
+from simledger.engine.gateway import CODECS, DryGateway, Embeddings, Gateway
+from simledger.engine.keys import Secrets
 from simledger.engine.ordering import Matcher, ResponseQueue, Turn
 from simledger.engine.requests import (
     DEFAULT_ROLE,
@@ -33,30 +36,45 @@ from simledger.engine.requests import (
 )
 from simledger.events.core import (
     PROGRAM_EMBEDDER,
+    FileFound,
+    KeyUsed,
+    LlmCalled,
     OutputWritten,
+    ProgramBegan,
     RunFailed,
     RunFinished,
     RunStarted,
     TextEmbedded,
 )
-from simledger.events.encoding import encode, parsed
+from simledger.events.encoding import digest_of, encode, encode_sorted, parsed
 from simledger.events.errors import BadInput, Diverged, ProgramFailed, Stopped, command, option
+from simledger.events.log import Log
 from simledger.events.shapes import shape_of
 from simledger.events.writer import LogWriter, Mismatch
+from simledger.programs import verdicts
 from simledger.programs.child import Child, environment_for
-from simledger.programs.command import Command, digest_of_file, written_at
+from simledger.programs.command import Command, written_at
 from simledger.programs.endpoint import Asleep, Emitted, Incoming, Loopback, Notice, Reported
-from simledger.programs.expected import Expected, KeysNamed
+from simledger.programs.expected import Aliases, Expected, KeysNamed, request_at
+from simledger.programs.masks import Masks
+from simledger.programs.observations import Observations
+from simledger.programs.streams import Tee
+from simledger.programs.workspace import REPLACED, WRITTEN, Workspace, digest_of_file
+from simledger.replay.forks import PARENT_FOLDER
+from simledger.replay.recording import ReplayReport
 
 MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
 _BLOCKED_S = 1.0  # with the program idle and none of it asleep, before it counts as blocked
 _MAX_REPORTING_S = 2.0  # for which the events that follow one reply may hold up the next
+_MAX_DELAY_S = 2.0  # for which a reply that has come may wait for the program to go idle
+_KILLED = (2, 9, 15)  # a shell exits with 128 more than the signal that ended its command
+_STDERR_BYTES = 2**14
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 _KEY_NAME = re.compile(r"\w*(KEY|TOKEN|SECRET)\w*", re.IGNORECASE)
 _NO_CALL = (
-    "The program made no call through simledger. If it sets its own base URL or key, have it read "
-    "OPENAI_BASE_URL and OPENAI_API_KEY (or ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY), and give "
-    "the real ones to simledger with " + option("base_url") + " and " + option("api_key_env") + "."
+    "The program made no call that simledger could see. Unless it is in Python, it must read "
+    "OPENAI_BASE_URL and OPENAI_API_KEY (or ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY). Give the "
+    "real ones to simledger with " + option("base_url") + " and " + option("api_key_env") + "."
 )
 _ADVICE = (
     "Either the program has changed, or it depends on something that no call orders. Restore it, "
@@ -66,9 +84,15 @@ _ADVICE = (
 
 class Session:
     def __init__(
-        self, started: RunStarted, command: Command, writer: LogWriter, gateway: Gateway | None
+        self,
+        started: RunStarted,
+        command: Command,
+        writer: LogWriter,
+        gateway: Gateway | None,
+        report: ReplayReport,
+        parent: Log | None,
     ) -> None:
-        self._started, self._command = started, command
+        self._started, self._command, self._report = started, command, report
         self._writer, self._gateway = writer, gateway
         self._expected = Expected(writer.recorded())
         self._queue = ResponseQueue(writer, gateway, started)
@@ -77,6 +101,11 @@ class Session:
         self._monitor = UnusableMonitor.of(gateway.router, writer) if gateway else None
         self._diagnostics = gateway.diagnostics if gateway else Diagnostics()
         self._inbox: SimpleQueue[Notice | int] = SimpleQueue()
+        token = f"simledger-{secrets.token_hex(16)}"
+        self._masks = Masks(gateway.secrets if gateway else Secrets(), token, command.ignore)
+        self._aliases = Aliases(self._masks, [self._expected.log, *([parent] if parent else ())])
+        self._parked: list[Call] = []  # the program had given up on these, and may ask again
+        self._stderr = b""  # its end
         self._unanswered: list[Incoming] = []  # those that the program gave up on when recorded
         self._events: dict[int, Emitted] = {}  # by the id of each, in the order of arrival
         self._events_by_key: defaultdict[str, deque[int]] = defaultdict(deque)
@@ -88,24 +117,81 @@ class Session:
             gateway.on_tick = writer.flush
 
     def run(self) -> Exception | None:
-        before = {path: written_at(path) for path in self._command.outputs}
-        with halting(self._writer):
+        log, gateway = self._expected.log, self._gateway
+        is_kept = gateway and not self._expected.is_whole
+        with halting(self._writer), ExitStack() as stack:
+            self._workspace = Workspace(self._command.folder, log.path.parent if is_kept else None)
+            stack.callback(self._workspace.close)
+            inherited = gateway.observed() if gateway else []
+            self._observed = Observations(log, inherited, self._masks, self._workspace)
             write_opening(self._writer, self._started, ())
-            key_variables = self._log_key_variables()
-            self._endpoint = Loopback(self._deliver, self._diagnostics, self._started.format)
-            try:
-                self._child = self._launch(key_variables)
+            environment = self._masks.hide_keys(dict(os.environ), self._log_key_variables())
+            environment |= self._begin()
+            before = {path: written_at(self._where(path)) for path in self._command.outputs}
+            about = self._diagnostics, self._observed, self._masks
+            router = gateway.router if gateway and is_kept and not self._is_dry else None
+            self._endpoint = Loopback(self._deliver, *about, router)
+            with ExitStack() as running:
+                running.callback(self._endpoint.close)
+                self._child = self._launch(environment, running)
+                running.callback(self._child.end)  # first, or it would meet errors to swallow
                 try:
                     self._serve()
                 except BaseException:
                     if isinstance(self._writer.halted_by, KeyboardInterrupt):
                         self._child.interrupt()
                     raise
-                finally:
-                    self._child.end()  # before the endpoint, or it would meet errors to swallow
-            finally:
-                self._endpoint.close()
             return self._finish(before)
+
+    def _begin(self) -> dict[str, str]:
+        """Put the files as they were. Gives what the hook must know of this pass."""
+        observed, workspace, started = self._observed, self._workspace, self._started
+        workspace.inherit(self._expected.log.path.parent)
+        for entry in self._gateway.observed() if self._gateway else ():
+            if entry.type == PARENT_FOLDER:
+                workspace.inherit(Path(parsed(bytes(entry.data).decode())))
+        if not self._gateway or self._expected.is_whole or started.parent or self._is_dry:
+            workspace.enter_mirror([*observed.inherited(FileFound), *observed.logged(FileFound)])
+        else:
+            self._restore_files()
+        self._masks.root = workspace.mirror.root if workspace.mirror else ""
+        environment = workspace.environment() | {"SIMLEDGER_IDS": ""}
+        if started.format < 3:
+            return environment
+        ids = digest_of(encode_sorted([started.config, started.models, started.params])).hex()[:12]
+        known = [*observed.logged(ProgramBegan), *observed.inherited(ProgramBegan)]
+        began = known[0] if known else ProgramBegan("" if started.parent else ids)
+        self._writer.write(began)
+        observed.hand_over_readings()
+        environment |= {"SIMLEDGER_OBSERVES": "1", "SIMLEDGER_IDS": re.sub(r"\W", "", began.ids)}
+        if self._expected.is_whole:
+            names = (each.variable for each in observed.logged(KeyUsed))
+            unset = (name for name in names if _KEY_NAME.fullmatch(name) and name not in os.environ)
+            environment |= {name: self._masks.stand_in(name) for name in unset}
+            environment["SIMLEDGER_REPLAYS"] = "1"
+        return environment
+
+    @property
+    def _is_dry(self) -> bool:
+        return isinstance(self._gateway, DryGateway)
+
+    def _restore_files(self) -> None:
+        workspace, logged = self._workspace, self._observed.logged(FileFound)
+        lost = workspace.restore()
+        if not workspace.originals():
+            lost = [found.path for found in logged]
+        elif (folder := self._expected.log.path.parent / REPLACED).exists():
+            message = f"The run's files are put back as it found them. {folder} has what was there."
+            self._diagnostics.warn("files", message)
+        if lost:
+            self._diagnostics.warn(
+                "files",
+                f"The run had changed {', '.join(lost[:5])}, and no copy that you made of what was "
+                "there before is kept. What it adds to such a file will be there twice.",
+            )
+
+    def _where(self, path: str) -> str:
+        return self._workspace.where(os.path.realpath(path))
 
     def _log_key_variables(self) -> set[str]:
         """Gives the variables that are to hold the run's token in place of a key."""
@@ -122,17 +208,33 @@ class Session:
             given |= set(filter(_KEY_NAME.fullmatch, named.variables))
         return {*given, *_SDK_KEYS, *({"ANTHROPIC_AUTH_TOKEN"} & os.environ.keys())}
 
-    def _launch(self, key_variables: set[str]) -> Child:
-        arguments, seed = self._command.arguments, self._started.seed
-        environment = environment_for(
-            self._endpoint.port, self._endpoint.token, seed, key_variables
-        )
+    def _launch(self, environment: dict[str, str], running: ExitStack) -> Child:
+        arguments, folder, port = self._command.arguments, self._command.folder, self._endpoint.port
+        environment = environment_for(environment, port, self._masks.token, self._started.seed)
+        self._masks.url = f"http://127.0.0.1:{port}"
         if self._queue.due or self._expected.events:
             environment["SIMLEDGER_REPORTS_SLEEP"] = "1"
+        if mirror := self._workspace.mirror:
+            folder = mirror.inside(self._workspace.folder)
+            own = self._workspace.folder.rstrip(os.sep) + os.sep
+            arguments = (
+                arguments[0],
+                *(mirror.inside(a) if a.startswith(own) else a for a in arguments[1:]),
+            )
+
+        def keep_stderr(piece: bytes) -> None:
+            self._stderr = (self._stderr + piece)[-_STDERR_BYTES:]
+
+        self._stdout, stderr = Tee(1, self._observed.keep_output), Tee(2, keep_stderr)
         try:
-            child = Child(arguments, self._command.folder, environment)
+            ends = self._stdout.for_the_program, stderr.for_the_program
+            child = Child(arguments, folder, environment, *ends)
         except OSError as error:
             raise BadInput(f"{arguments[0]} cannot be run: {error.strerror}. Check it.") from None
+        finally:
+            for tee in (self._stdout, stderr):
+                tee.start()
+                running.callback(tee.close)
         threading.Thread(target=lambda: self._deliver(child.wait()), daemon=True).start()
         return child
 
@@ -145,6 +247,7 @@ class Session:
         while True:
             while not self._inbox.empty():
                 self._accept(self._inbox.get())
+            self._observed.write(self._writer)
             due = queue.due
             logged = due.seq if due else 0
             if expected.events and expected.events[0][0] < (logged or math.inf):
@@ -157,6 +260,8 @@ class Session:
                 self._answer(call, logged)
             elif due and due.is_fixed:
                 self._wait_for(logged)
+            elif self._status is not None and self._parked:
+                self._queue.put_back(self._parked.pop(0))
             elif self._status is None or queue.pending or not self._inbox.empty():
                 self._wait()
             else:
@@ -167,8 +272,15 @@ class Session:
             self._child.note_sleep(notice.seconds, unless_idle_s=MAX_HOLD_S)
             return
         self._child.note_activity()
+        if isinstance(notice, Incoming | Emitted):
+            self._stdout.catch_up()
+            self._observed.gather()
         if isinstance(notice, Incoming):
             self._seen += 1
+            self._masks.secrets.note(notice.credentials)
+            self._take_alias(notice)
+            if self._started.format >= 3 and self._join(notice):
+                return
             if turn := self._matcher.add(notice):
                 self._enqueue(notice, turn)
             elif self._expected.is_whole and self._is_spare(notice.key):
@@ -186,11 +298,40 @@ class Session:
             self._endpoint.drain()
             self._status = notice
 
+    def _take_alias(self, incoming: Incoming) -> None:
+        """A request that differs from a recorded one only in ignored text is taken for that."""
+        unclaimed = self._matcher.unclaimed
+        known = self._aliases.of(incoming.api, incoming.messages, incoming.params)
+        turns = [turn for key in known for turn in unclaimed.get(key, ())]
+        if not turns:
+            return
+        turn = min(turns, key=lambda turn: (turn.task != incoming.task, turn.seq or math.inf))
+        self._report.ignored += turn.id[0] != incoming.key
+        incoming.key = turn.id[0]
+        if turn.seq:
+            incoming.messages, params = request_at(self._expected.log, turn.seq)
+            incoming.params = params or incoming.params
+
+    def _join(self, incoming: Incoming) -> bool:
+        """A request that the program repeats after its own timeout takes the first one's reply."""
+        for call in (*self._parked, *self._queue.pending.values()):
+            first: Incoming | None = call.waiter if call.request.key == incoming.key else None
+            if first and first.is_abandoned and not first.has_begun:
+                call.waiter, incoming.task, incoming.repeats = (
+                    incoming,
+                    first.task,
+                    first.repeats + 1,
+                )
+                if any(each is call for each in self._parked):
+                    self._parked = [each for each in self._parked if each is not call]
+                    self._queue.put_back(call)
+                return True
+        return False
+
     def _enqueue(self, incoming: Incoming, turn: Turn) -> None:
         if not turn.response:
             if self._gateway is None:
                 self._writer.halt(Mismatch(None, "asks for more than an unfinished log has"))
-            self._gateway.secrets.note(incoming.credentials)
             self._writer.refuse_secrets(incoming.identity, "A request of the program")
         elif incoming.params.get("stream"):
             incoming.begin(turn.response().http)  # it may act on the first events before its turn
@@ -199,11 +340,13 @@ class Session:
             if not ((due := self._queue.due) and 0 < due.seq <= turn.seq):  # its turn has passed
                 return
         request = self._request(turn.id, incoming.api, incoming.messages, incoming.params)
-        sent = {"content": incoming.content, "headers": incoming.headers, "stream": incoming}
-        self._queue.add(Call(replace(request, task=incoming.task, **sent), waiter=incoming))
+        names = "origin", "path", "headers", "credentials", "content"
+        sent = {name: getattr(incoming.sent, name) for name in names}
+        request = replace(request, task=incoming.task, stream=incoming, **sent)
+        self._queue.add(Call(request, waiter=incoming))
 
     def _request(self, id: RequestId, api: str, messages: Any, params: Any) -> ProgramRequest:
-        kind = ProgramEmbedding if api == EMBEDDINGS.path else ProgramRequest
+        kind = ProgramEmbedding if isinstance(CODECS[api], Embeddings) else ProgramRequest
         asked, models = params.get("model"), self._started.models
         named = (role for role, name in models.items() if asked in (role, name))
         usual = PROGRAM_EMBEDDER if kind is ProgramEmbedding else DEFAULT_ROLE
@@ -229,13 +372,23 @@ class Session:
         assert isinstance(request, ProgramRequest)
         assert isinstance(response, Response | EmbeddingResponse) and response.http
         http = response.http
-        self._settle()
+        self._settle(call)
+        self._observed.is_live |= call.is_dispatched
+        actor, actor_from = (incoming.actor, incoming.actor_from) if incoming else (None, None)
         if not seq:
             is_abandoned = self._status is not None or incoming.is_abandoned
             if is_abandoned:  # a killed program has not given up, and a resume must get this reply
                 self._stop_if_killed(self._child.status_once_settled())
-            http = replace(http, task=incoming.task, seen=self._seen, abandoned=is_abandoned)
-        actor = incoming.actor if incoming else self._expected.log[seq].actor
+                if self._status is None and not incoming.has_begun and self._started.format >= 3:
+                    self._parked.append(call)
+                    return
+            place = {"seen": self._seen, "abandoned": is_abandoned, "repeats": incoming.repeats}
+            http = replace(http, task=incoming.task, actor_from=actor_from, **place)
+        elif not incoming or (
+            self._started.format >= 3 and "declared" not in (actor_from, http.actor_from)
+        ):
+            actor = self._expected.log[seq].actor  # a renamed class must not fail a replay
+        self._observed.write(self._writer)
         self._log_call(request, replace(response, http=http), actor)
         self._writer.flush()  # or a resume could take another order, and pay for other requests
         if not http.abandoned:
@@ -243,19 +396,32 @@ class Session:
             self._child.note_activity()
             self._last = incoming, time.monotonic()
 
-    def _settle(self) -> None:
-        """Wait until the program has done all that it can with its last reply."""
+    def _settle(self, call: Call) -> None:
+        """Wait until the program has done all that it can with its last reply.
+
+        The wait is short enough that the program does not time out where it would not alone.
+        """
         if self._last and self._status is None:
-            incoming, since = self._last
-            incoming.is_written.wait(_BLOCKED_S)
-            self._child.settle(since)
-            deadline = time.monotonic() + _MAX_REPORTING_S
-            while self._endpoint.has_woken_the_program() and time.monotonic() < deadline:
-                self._child.settle(time.monotonic())
+            (last, since), waiter = self._last, call.waiter
+            came_at = waiter.came_at + call.latency_s if waiter else since
+            timeout_s = (waiter and waiter.sent.about.timeout_s) or math.inf
+            if call.is_dispatched:
+                deadline = came_at + min(_MAX_DELAY_S, (timeout_s - call.latency_s) / 3)
+            else:  # it was at hand from the start, so the program has more time to spare
+                deadline = min(since + MAX_HOLD_S / 2, came_at + timeout_s * 0.75)
+            last.is_written.wait(_BLOCKED_S)
+            self._child.settle(since, deadline)
+            until = min(deadline, time.monotonic() + _MAX_REPORTING_S)
+            while self._endpoint.has_woken_the_program() and time.monotonic() < until:
+                self._child.settle(time.monotonic(), deadline)
             self._last = None
 
     def _wait(self) -> None:
         self._unanswered = [each for each in self._unanswered if not each.is_abandoned]
+        due = self._queue.due
+        if due and due.is_fixed and (call := self._queue.pending.get(due.id)) and call.waiter:
+            is_early = call.waiter.repeats < due.repeats and not call.waiter.is_abandoned
+            self._unanswered += [call.waiter] * (is_early and call.waiter not in self._unanswered)
         if self._unanswered and self._child.idle_s() > MAX_HOLD_S / 2:
             message = "Hanging up on a call that the program gave up on when it was recorded."
             self._diagnostics.warn("hang-up", message)
@@ -263,6 +429,8 @@ class Session:
             self._child.note_activity()
         if self._inbox.empty():
             self._queue.wait()
+        if self._inbox.empty() and not self._queue.has_arrivals():
+            self._child.watch()
 
     def _wait_for(self, seq: int) -> None:
         """Wait for what must come next: the event at `seq`, or with 0 a call of a fork's parent."""
@@ -301,7 +469,9 @@ class Session:
     ) -> None:
         """One event for each text. The first holds the whole reply."""
         assert response.http
-        vectors = EMBEDDINGS.vectors_in(parsed(response.http.body)) if response.packed else []
+        codec = CODECS[request.api]
+        assert isinstance(codec, Embeddings)
+        vectors = codec.vectors_in(parsed(response.http.body)) if response.packed else []
         for place, message in enumerate(request.messages or [{"content": ""}]):
             text = message["content"]
             text = text if isinstance(text, str) else encode(text).decode()
@@ -327,6 +497,7 @@ class Session:
         self._events_by_key.clear()
 
     def _log_event(self, event: Emitted) -> None:
+        self._observed.write(self._writer)
         try:
             self._writer.declare_shape(event.tag, event.shape)
         except TypeError as error:
@@ -334,6 +505,8 @@ class Session:
         self._writer.append(event.tag, event.data, event.actor, ())
 
     def _stop_if_killed(self, status: int | None) -> None:
+        if status and status - 128 in _KILLED and self._writer.upcoming is None and self._gateway:
+            status = 128 - status
         if status and status < 0:
             name = next((each.name for each in signal.Signals if each == -status), "a signal")
             stop = Stopped(f"The program was ended by {name}.")
@@ -343,27 +516,91 @@ class Session:
     def _finish(self, before: dict[str, int | None]) -> Exception | None:
         status = self._status or 0
         self._stop_if_killed(status)
+        observed, workspace = self._observed, self._workspace
+        self._gather_all()
+        observed.write(self._writer)
         self._log_waiting_events()
         if self._gateway and not self._seen:
+            unseen = "".join(f" {each}" for each in verdicts.unseen_in(observed))
             if not status:
-                raise BadInput("Nothing was recorded. " + _NO_CALL)
-            self._diagnostics.warn("no call", _NO_CALL)
-        if status:
-            self._writer.write(RunFailed(f"exit status {status}"))
-            return ProgramFailed(status)
-        self._log_outputs(before)
-        self._writer.write(RunFinished(dict(sorted(self._results.items()))))
-        return None
+                raise BadInput("Nothing was recorded. " + _NO_CALL + unseen)
+            self._diagnostics.warn("no call", _NO_CALL + unseen)
+        if self._expected.is_whole:
+            self._compare(status)
+        elif self._gateway:
+            for written in observed.files_written():
+                observed.add(written)
+            observed.write(self._writer)
+            self._warn_of_differences()
+        if not status:
+            self._log_outputs(before)
+        if workspace.mirror and self._gateway and not self._expected.is_whole and not self._is_dry:
+            self._hand_over_files()
+        if not status:
+            self._writer.write(RunFinished(dict(sorted(self._results.items()))))
+            return None
+        self._writer.write(RunFailed(f"exit status {status}"))
+        failure = ProgramFailed(status)
+        failure.stderr = self._masks.to_log(self._stderr.decode(errors="replace"))
+        return failure
+
+    def _gather_all(self) -> None:
+        self._observed.gather(is_last=True)
+        name = Path(self._command.arguments[0]).name
+        if not self._observed.python_ids:
+            self._observed.note_gap("language", name)
+        elif not name.startswith("python"):
+            self._observed.note_gap("program", name)
+
+    def _compare(self, status: int) -> None:
+        log, report, observed = self._expected.log, self._report, self._observed
+        report.calls = sum(len(log.seqs(kind.tag)) for kind in (LlmCalled, TextEmbedded))
+        report.unseen, report.notes = verdicts.unseen_in(observed), list(observed.notes)
+        if self._started.format < 3:
+            return
+        if (log.ending == "failed") != bool(status):
+            self._diverge(f"ends with exit status {status}", len(log) - 1)
+        try:
+            verdicts.compare_outputs(observed, self._masks, report)
+        except verdicts.OutputDiffers as difference:
+            self._diverge(difference.does, len(log) - 1, difference.advice)
+
+    def _warn_of_differences(self) -> None:
+        notes = list(self._observed.notes)
+        if lines := self._observed.reprinted_otherwise:
+            notes.append(f"The log keeps what it first printed, and lacks {lines[0][:200]!r}.")
+        for note in notes[:10]:
+            self._diagnostics.warn("difference", note)
+
+    def _hand_over_files(self) -> None:
+        """A fork that changes what happened is a what-if, whose files are not the user's."""
+        origin = self._started.parent
+        is_what_if = bool(self._started.reseeds or (origin and origin.reply))
+        if self._workspace.hand_over(to_the_user=not is_what_if) and is_what_if:
+            folder = self._expected.log.path.parent / WRITTEN
+            self._diagnostics.warn(
+                "files", f"Your files are untouched. This fork's are in {folder}."
+            )
 
     def _log_outputs(self, before: dict[str, int | None]) -> None:
         """A log never names a file to read, so only the outputs that the user names are read."""
         logged = [record.data for record in self._expected.log.events(OutputWritten)]
         written: dict[str, OutputWritten] = {}
         for path, time_before in before.items():
-            if written_at(path) in (None, time_before):
+            name, made = Path(path).name, self._where(path)
+            if written_at(made) in (None, time_before):
                 failure = Diverged if self._expected.is_whole else Stopped
                 raise failure(f"The program did not write {path}. Check " + option("output") + ".")
-            written[Path(path).name] = OutputWritten(Path(path).name, digest_of_file(path))
+            written[name] = OutputWritten(name, digest_of_file(made))
+            if self._expected.is_whole and all(each.name != name for each in logged):
+                if written_at(path) is None:
+                    raise BadInput(
+                        "It was not recorded with "
+                        + option("output", path)
+                        + ", and there is no such file."
+                    )
+                if digest_of_file(path) != written[name].sha256:
+                    raise Diverged(f"It makes the same calls, but {path} has changed.")
         for output in logged if self._expected.is_whole else written.values():
             if output.name not in written:
                 advice = "Add " + option("output", output.name) + ", with its folder."
@@ -373,8 +610,17 @@ class Session:
     def _refuse_request(self, incoming: Incoming) -> None:
         turns = (turn for each in self._matcher.unclaimed.values() for turn in each if turn.seq)
         asked = incoming.task, incoming.messages, incoming.params
-        self._diverge(*self._expected.request_difference(turns, *asked))
+        self._diverge(*self._expected.request_difference(turns, *asked, self._masks))
 
-    def _diverge(self, does: str, seq: int) -> None:
-        line = next(self._expected.log.lines([seq]))
-        self._writer.halt(Mismatch(line, does.removesuffix("."), advice=_ADVICE))
+    def _diverge(self, does: str, seq: int, offer: str = "") -> NoReturn:
+        self._gather_all()
+        line, observed = next(self._expected.log.lines([seq])), self._observed
+        does += verdicts.changed_files(observed, seq)
+        claim = " ".join(verdicts.unseen_in(observed)) or "No model was called."
+        self._writer.halt(
+            Mismatch(
+                line,
+                does if does.rpartition("\n")[2][0] in "+-" else does.removesuffix("."),
+                advice=claim + " " + _ADVICE + offer,
+            )
+        )

@@ -7,7 +7,7 @@ import msgspec
 from simledger.definition import Scenario
 from simledger.events.errors import DamagedLog, Diverged, message_of
 from simledger.programs.command import Command
-from simledger.programs.program import Program
+from simledger.programs.program import Program, ProgramJob
 from simledger.registry import ScenarioName, available_scenario, find_beside, scenario_of
 from simledger.replay import runner
 from simledger.replay.checks import Check, head_check, verify_run
@@ -43,15 +43,24 @@ class StudyAudit(msgspec.Struct, frozen=True):
 
 
 def replay_study(
-    study: Study, scenario: ScenarioName | None = None, *, command: Sequence[str] | None = None
+    study: Study,
+    scenario: ScenarioName | None = None,
+    *,
+    command: Sequence[str] | None = None,
+    ignore: Sequence[str] | str = (),
 ) -> StudyAudit:
     """Run each cell's code again with no model, and compare every byte."""
     given = _given(study, scenario)
-    program = Program(command=Command.of(command)) if command else None
+    program = Program(command=Command.of(command, ignore=ignore)) if command else None
 
     def replay(run: Recording) -> list[Check]:
-        runner.replay(run, job_of(program or scenario_of(run, given), run))
-        return [Check("replay", "ok", "it makes the same bytes")]
+        runner.replay(run, job := job_of(program or scenario_of(run, given), run))
+        if not isinstance(job, ProgramJob):
+            return [Check("replay", "ok", "it makes the same bytes")]
+        unchecked = {"connections": job.report.unseen, "differences": job.report.notes}
+        unchecked["ignored"] = [f"It {job.report.verdict}."] * bool(job.report.ignored)
+        skipped = (Check(name, "skipped", " ".join(why)) for name, why in unchecked.items() if why)
+        return [Check("replay", "ok", f"it {job.report.verdict}"), *skipped]
 
     return _audit(study, "replay", replay, [])
 

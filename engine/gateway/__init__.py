@@ -7,14 +7,15 @@ the names that are listed here.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from simledger.engine.gateway.apis import CODECS, EMBEDDINGS
+from simledger.engine.gateway.apis import CODECS
 from simledger.engine.gateway.apis.codec import (
     BY_HAND,
-    EVENT_STREAM,
+    STREAMS,
     blocks_of,
     events_in,
     outcome_of,
 )
+from simledger.engine.gateway.apis.embeddings import Embeddings
 from simledger.engine.gateway.gateway import TICK_S, DryGateway, Gateway
 from simledger.engine.gateway.journal import (
     CHARGED,
@@ -39,18 +40,19 @@ if TYPE_CHECKING:
         Limits,
         RemoteLimiter,
     )
+    from simledger.engine.gateway.transport import Transport, Unreached
 
 __all__ = [
     "BY_HAND",
     "CHARGED",
     "CODECS",
-    "EMBEDDINGS",
-    "EVENT_STREAM",
     "JOURNAL",
     "RECEIPTS",
+    "STREAMS",
     "TICK_S",
     "Costs",
     "DryGateway",
+    "Embeddings",
     "Entry",
     "Gateway",
     "Journal",
@@ -62,6 +64,8 @@ __all__ = [
     "RemoteLimiter",
     "Router",
     "Spent",
+    "Transport",
+    "Unreached",
     "bill_files",
     "blocks_of",
     "check_shared_options",
@@ -74,7 +78,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The limiters need asyncio, which would slow the start of every command."""
-    if "Limit" not in name:
+    """These need asyncio or aiohttp, which would slow the start of every command."""
+    if name not in __all__:
         raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.budget"), name)
+    return getattr(
+        import_module(f"{__name__}.{'budget' if 'Limit' in name else 'transport'}"), name
+    )

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from simledger.engine.gateway.apis.codec import LONGEST_REPLY, Bill, Body, Codec, Tokens
+from simledger.engine.gateway.apis.codec import LONGEST_REPLY, Bill, Body, Codec, Tokens, dig
 from simledger.engine.gateway.journal import Entry, Journal, Receipt, Spent, Surcharge
 from simledger.engine.models import Model
 from simledger.engine.providers import Endpoint
@@ -26,7 +26,10 @@ from simledger.events.errors import OverBudget, option
 # A reply that the budget must cap waits for room for this many tokens, unless no more will come.
 MIN_OUTPUT_TOKENS = 4096
 _OPEN_WEIGHTS = "gpt-oss"  # OpenAI lists these, but anyone can host them, at a price of their own
-_NOT_DETAILS = ("id", "object", "choices", "data", "output", "content", "instructions", "tools")
+_NOT_DETAILS = (
+    *("id", "object", "choices", "data", "output", "content", "instructions", "tools"),
+    *("candidates", "message", "response", "thinking", "context", "embedding", "embeddings"),
+)
 _LARGEST_CONTEXT = 2**20  # tokens
 _DEARER_TIERS = {"priority", "fast", "ultrafast"}
 
@@ -179,7 +182,7 @@ class Pricing:
             return Claim(route.limits)
         params = flat_params(route.model.params) | flat_params(request.params)
         usd, usd_in, usd_out = self._rates(request, route.price, params)
-        usd_out *= n if type(n := params.get("n")) is int and n > 1 else 1  # a program's choices
+        usd_out *= _replies_asked(request, params)
         if (cap := output_cap(params)) or not longest:
             usd, usd_out = usd + (cap or 0) * usd_out, 0.0
         is_open_ended = self._has_budget and codec and codec.is_open_ended(request)
@@ -228,6 +231,19 @@ class Pricing:
         history = self._tokens_after.get(str(params.get("previous_response_id")), 0)
         usd_in, usd_out = price.highest_rates(tokens := request.most_tokens + history, tier)
         return tokens * usd_in, usd_in, usd_out
+
+
+def _replies_asked(request: ModelRequest, params: Body) -> int:
+    """A program may ask for several choices, and in Completions for several prompts."""
+    given = (
+        params.get("n"),
+        params.get("best_of"),
+        dig(params, "generationConfig", "candidateCount"),
+    )
+    prompts = (
+        getattr(request, "messages", ()) if getattr(request, "api", "") == "completions" else ()
+    )
+    return max([1, *(n for n in given if type(n) is int)]) * max(1, len(prompts))
 
 
 def receipt_for(request: ModelRequest, price: Price | None, bill: Bill, body: Body) -> Receipt:

@@ -21,6 +21,7 @@ from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.gateway import apis, functions
 from simledger.engine.gateway.apis import codec as codecs
 from simledger.engine.gateway.apis.codec import Body, Codec
+from simledger.engine.gateway.apis.embeddings import Embeddings
 from simledger.engine.gateway.apis.errors import (
     THROUGH_RESPONSES,
     ProviderError,
@@ -271,10 +272,14 @@ class Dispatcher:
         request, route, transport = attempt.request, attempt.route, self._transport(attempt.route)
         attempt.ours = ours = self._fields_for(attempt, attempt.adaptations)
         if isinstance(request, ProgramRequest):
+            path, in_path = request.path, f"/{request.params['model']}"
+            if "model" in ours and in_path in path:
+                ours, path = dict(ours), path.replace(in_path, f"/{ours['model']}")
+                del ours["model"]
             sent = encode(parsed(request.content.decode()) | ours) if ours else request.content
-            exchange, headers = await transport.post(codec, sent, request.headers, request.stream)
+            exchange, headers = await transport.post(codec, sent, request, path)
         else:
-            exchange, headers = await transport.post(codec, encode(ours), {}, None)
+            exchange, headers = await transport.post(codec, encode(ours))
         with _reading(exchange):
             attempt.exchange, body, error = transport.body_of(exchange, codec)
             if not 200 <= exchange.status < 300 or (error and not codecs.dig(body, "usage")):
@@ -432,7 +437,8 @@ class Dispatcher:
     def _first_attempt(self, request: ModelRequest) -> Attempt:
         key: Hashable = request.role
         if isinstance(request, ProgramRequest):
-            key = request.role, request.params["model"], request.api
+            way = request.api, request.origin, bool(request.credentials)
+            key = request.role, request.params["model"], way
         route = self._routes.get(key) or self._routes.setdefault(key, self._router.route(request))
         if not isinstance(request, ProgramRequest):
             request = with_params(request, route.model.params)
@@ -515,9 +521,11 @@ def _as_logged(response: ModelResponse, attempt: Attempt) -> ModelResponse:
         http = replace(
             attempt.exchange, task=request.task, hides_usage="stream_options" in attempt.ours
         )
+        if (endpoint := attempt.route.endpoint) and request.origin and not endpoint.key_variable:
+            http = replace(http, address=endpoint.address)
     if isinstance(response, EmbeddingResponse):
         return replace(response, model=name, http=http)
-    if attempt.codec is apis.EMBEDDINGS:  # it failed, and the program gets the error
+    if isinstance(attempt.codec, Embeddings):  # it failed, and the program gets the error
         return EmbeddingResponse(name, b"", http=http)
     send_back = {} if http else response.send_back  # a program has the whole body
     return replace(response, model=name, role=request.role, http=http, send_back=send_back)

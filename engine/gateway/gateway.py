@@ -66,6 +66,10 @@ class Gateway:
         reuse = self._reuse
         return (e for id, e in reuse.latest.items() if id in reuse.kept or e.step == "inherited")
 
+    def observed(self) -> list[Entry]:
+        """What a program's parent got from outside, other than responses."""
+        return self._reuse.observed
+
     def start(self, calls: Iterable[Call]) -> None:
         """Send each call, unless the journal has its response or `finish` will run it here."""
         to_send = []
@@ -95,6 +99,11 @@ class Gateway:
                 raise call.error
             self.next_arrival()
         self._count(call.response)
+
+    def uncount(self, call: Call) -> None:
+        """For a call that is to be finished again."""
+        assert call.response
+        self._count(call.response, -1)
 
     def next_arrival(self) -> Call | None:
         """Wait a moment for any call that was sent out, or until `wake` is called."""
@@ -246,10 +255,12 @@ class Gateway:
         else:
             self.meter.bought += 1
 
-    def _count(self, response: AnyResponse) -> None:
+    def _count(self, response: AnyResponse, times: int = 1) -> None:
         if type(response) is Response:
-            self.meter.calls += 1
-            self.meter.tokens += (response.input_tokens or 0) + (response.output_tokens or 0)
+            self.meter.calls += times
+            self.meter.tokens += times * (
+                (response.input_tokens or 0) + (response.output_tokens or 0)
+            )
 
     def _counted(self, entries: Iterable[Entry]) -> Iterable[Entry]:
         for entry in entries:

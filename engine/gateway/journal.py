@@ -36,6 +36,7 @@ Step = Literal[
     "history",  # the parent's, before the fork's branch point
     "inherited",  # the parent's, after it. With no data, it only gives the parent's order.
     "reused",  # the fork has taken the parent's
+    "observed",  # a program's parent got this from outside, such as a reading of the clock
     "unchanged",  # begins the journal of a fork that should make its parent's requests
 ]
 

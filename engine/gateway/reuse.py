@@ -88,7 +88,8 @@ def inheritance(
         logged.add(entry.id)
         yield holding(entry, record.type, response) if is_history or may_reuse(response) else entry
     for held in journal.entries() if journal else ():  # paid for, and not yet logged
-        if held.type and held.id not in logged and may_reuse(response := held.response()):
+        is_response = held.type in RESPONSE_TYPES
+        if is_response and held.id not in logged and may_reuse(response := held.response()):
             logged.add(held.id)
             paid.setdefault(held.id, held.receipt or Receipt(*held.id))
             yield holding(Entry(*held.id, "inherited"), held.type, response)
@@ -106,6 +107,7 @@ class Reuse:
     def __init__(self, entries: Iterable[Entry], options: Options, secrets: Secrets) -> None:
         self._options, self._secrets = options, secrets
         self.latest: dict[RequestId, Entry] = {}  # with the parent's first, and in its order
+        self.observed: list[Entry] = []
         self._expects_reuse = False
         self._owners_by_key = defaultdict[str, set[str]](set)
         self._identities: dict[int, tuple[str, int]] = {}  # of the effects' objects, by their id
@@ -113,7 +115,9 @@ class Reuse:
         for entry in entries:
             if entry.step in ("unchanged", "sent", "reused"):
                 self._expects_reuse = entry.step == "unchanged" and not options.buy_again
-            if entry.step not in ("unchanged", "reused"):
+            if entry.step == "observed":
+                self.observed.append(entry)
+            elif entry.step not in ("unchanged", "reused"):
                 self.latest[entry.id] = entry
             if entry.owner:
                 self._owners_by_key[entry.request].add(entry.owner)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace as replace_fields
 from typing import TYPE_CHECKING, TypeVar
 
@@ -86,9 +87,14 @@ class Router:
                 models[role] = resolve(model, catalog, options.base_url)
         return cls(models, options)
 
-    def _as_asked(self, role: str, name: str, api: str) -> "Router":
+    def _as_asked(self, role: str, name: str, api: str, origin: Endpoint | None) -> "Router":
         """With the model that a recorded program names, unless the user has chosen another."""
-        if self.models[role].name != AS_ASKED:
+        chosen = self.models[role]
+        if origin and not chosen.has_own_endpoint:
+            model = Model(name, base_url=origin.url) if chosen.name == AS_ASKED else copy(chosen)
+            model.base_url = origin.url
+            return Router({**self.models, role: model}, self.options)
+        if chosen.name != AS_ASKED:
             return self
         # The call goes where its SDK would have sent it, under the server's own name for the model.
         model, is_redirected = Model(name), bool(self.options.base_url)
@@ -111,7 +117,7 @@ class Router:
 
         router, role = self, self.role_serving(request.role)
         if isinstance(request, ProgramRequest):
-            router = self._as_asked(role, request.params["model"], request.api)
+            router = self._as_asked(role, request.params["model"], request.api, request.origin)
             router.check_prices([role])
         model = router.model(role)
         route = Route(model, EndpointLimits(*router.limits(role)), router.price(role))
@@ -122,7 +128,10 @@ class Router:
                 raise BadInput(f"The model {model.name} is a function. Pass it again, from Python.")
             route.longest_reply *= isinstance(request, Request)
             return route
-        route.endpoint = endpoint = router.endpoint(role)
+        endpoint = router.endpoint(role)
+        if isinstance(request, ProgramRequest) and not self.models[role].has_own_endpoint:
+            endpoint = request.origin or self._with_key(endpoint, bool(request.credentials))
+        route.endpoint = endpoint
         route.biller = f"{model.served_name} at {endpoint.address}"
         provider = PROVIDERS.get(endpoint.provider or "")
         if isinstance(request, ProgramRequest):
@@ -134,6 +143,17 @@ class Router:
         presets = provider.adaptations if provider and codec is CHAT else codec.adaptations
         route.presets, route.longest_reply = frozenset(presets), codec.longest_reply
         return route
+
+    def endpoint_of_environment(self, api: str, has_own_key: bool) -> Endpoint:
+        """Where a program's other requests to its base URL go, such as for a list of models."""
+        router = self._as_asked(DEFAULT_ROLE, AS_ASKED, api, None)
+        return self._with_key(router.endpoint(DEFAULT_ROLE), has_own_key)
+
+    def _with_key(self, endpoint: Endpoint, has_own_key: bool) -> Endpoint:
+        """A program's own key is used, unless the user has named one."""
+        if not has_own_key or self.options.api_key_env:
+            return endpoint
+        return replace_fields(endpoint, key_variable=None, uses_programs_key=True)
 
     def key_variables(self) -> set[str]:
         endpoints = (endpoint_of(model, self.options) for model in self.served.values())

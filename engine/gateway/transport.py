@@ -11,7 +11,7 @@ import ssl
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 from urllib.parse import urlencode
 from urllib.request import getproxies, proxy_bypass
@@ -22,18 +22,18 @@ from yarl import URL
 
 from simledger.engine.gateway.apis import MESSAGES
 from simledger.engine.gateway.apis.codec import (
-    END_OF_EVENT,
-    EVENT_STREAM,
+    STREAMS,
     Codec,
     blocks_of,
     dig,
+    end_of_event,
     error_in,
     events_in,
 )
 from simledger.engine.gateway.apis.errors import TransientFailure
 from simledger.engine.keys import Secrets
 from simledger.engine.providers import Endpoint
-from simledger.engine.requests import OpenStream
+from simledger.engine.requests import OpenStream, ProgramRequest
 from simledger.events.chain import MAX_LINE_BYTES
 from simledger.events.core import Exchange
 from simledger.events.encoding import encode, parsed
@@ -46,21 +46,24 @@ _MAX_REDIRECTS = 3
 _ANTHROPIC_VERSION = "2023-06-01"
 
 
+Unreached = (aiohttp.ClientError, TimeoutError, Stopped)
+
+
 class Transport:
     """Made and used on one event loop."""
 
     def __init__(self, endpoint: Endpoint, timeout_s: float, secrets: Secrets) -> None:
         self.address = endpoint.address
         self._endpoint, self._key = endpoint, endpoint.key() or "none"
-        self._query = f"?{urlencode(endpoint.query)}" if endpoint.query else ""
         self._timeout_s, self._secrets = timeout_s, secrets
         self._has_answered = False
-        self._targets: dict[Codec, tuple[URL, dict[str, str]]] = {}
+        self._targets: dict[tuple[Codec, str], tuple[URL, dict[str, str]]] = {}
         url = URL(endpoint.bare_url)
-        self._proxy = _proxy_for(url)
+        self._proxy = URL(endpoint.proxy) if endpoint.proxy else _proxy_for(url)
         is_secure = "https" in (url.scheme, self._proxy and self._proxy.scheme)
+        trusted = endpoint.trust != "" and (not is_secure or _authorities(endpoint.trust))
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=_authorities() if is_secure else True),
+            connector=aiohttp.TCPConnector(limit=0, ssl=trusted),
             timeout=aiohttp.ClientTimeout(sock_connect=min(timeout_s, _CONNECT_S)),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -69,16 +72,33 @@ class Transport:
     async def close(self) -> None:
         await self._session.close()
 
+    def relay(
+        self, method: str, path: str, headers: dict[str, str], content: bytes, codec: Codec
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """A program's request that is no model call, as it is. `codec` says how a key is sent."""
+        if not self._endpoint.uses_programs_key:
+            headers = self._headers_for(codec) | self._passed_on(headers)
+        return self._session.request(
+            *(method, self._url(path)),
+            data=content or None,
+            headers=headers,
+            proxy=self._proxy,
+            allow_redirects=False,
+            skip_auto_headers=("content-type", "user-agent", "accept"),
+        )
+
     async def post(
-        self, codec: Codec, content: bytes, given: Mapping[str, str], stream: OpenStream | None
+        self, codec: Codec, content: bytes, program: ProgramRequest | None = None, path: str = ""
     ) -> tuple[Exchange, Mapping[str, str]]:
-        """The reply with its secrets gone, and its headers. `given` are a program's own headers."""
-        if codec not in self._targets:
-            url = URL(f"{self._endpoint.bare_url}/{codec.path}{self._query}")
-            self._targets[codec] = url, self._headers_for(codec)
-        url, headers = self._targets[codec]
-        if given:
-            headers = headers | self._passed_on(given)
+        """The reply with its secrets gone, and its headers."""
+        if (codec, path) not in self._targets:
+            self._targets[codec, path] = self._url(path or codec.path), self._headers_for(codec)
+        url, headers = self._targets[codec, path]
+        stream = program.stream if program else None
+        if program and self._endpoint.uses_programs_key:
+            headers = headers | self._passed_on(program.headers) | program.credentials
+        elif program:
+            headers = headers | self._passed_on(program.headers)
         try:
             async with asyncio.timeout(self._timeout_s):
                 for _ in range(_MAX_REDIRECTS + 1):
@@ -100,8 +120,10 @@ class Transport:
 
     def body_of(self, exchange: Exchange, codec: Codec) -> tuple[Exchange, Any, Any]:
         """The reply to keep, its one body whether it was streamed or not, and any error in it."""
-        if exchange.status != 200 or exchange.content_type != EVENT_STREAM:
+        if exchange.status != 200 or exchange.content_type not in STREAMS:
             body = parsed(exchange.body)
+            if exchange.status == 200 and isinstance(body, list):  # Gemini's stream, as one array
+                return exchange, codec.join(body), next(filter(None, map(error_in, body)), None)
             return exchange, body, dig(body, "error")
         events = events_in(exchange.body)
         body = codec.join(events)
@@ -114,7 +136,7 @@ class Transport:
         self, reply: aiohttp.ClientResponse, codec: Codec, stream: OpenStream | None
     ) -> str:
         """A stream is passed on from its first event with data, up to the one that ends it."""
-        is_open = reply.status == 200 and reply.content_type == EVENT_STREAM
+        is_open = reply.status == 200 and reply.content_type in STREAMS
         decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         blocks, rest, passed, size = list[str](), "", 0, 0
         while chunk := await reply.content.readany():
@@ -122,19 +144,27 @@ class Transport:
                 problem = f"sent a reply over the limit of {_MAX_BODY_BYTES >> 20} MiB. Cap it."
                 raise TransientFailure(problem, maybe_billed=True, max_retries=0)
             rest += decode(chunk)
-            while stream and is_open and (end := END_OF_EVENT.search(rest)):
+            while stream and is_open and (end := end_of_event(rest).search(rest)):
                 blocks.append(block := self._secrets.redact(rest[: end.end()]))
                 rest, is_open = rest[end.end() :], not codec.is_end(block)
                 # Until the program has read a part of the reply, a failure can still be retried.
-                if is_open and (passed or ("data:" in block and '"ping"' not in block)):
+                has_data = block[0] == "{" or ("data:" in block and '"ping"' not in block)
+                if is_open and (passed or has_data):
                     for block in blocks[passed:]:
                         stream.send(block)
                     passed = len(blocks)
         return "".join(blocks) + self._secrets.redact(rest + decode(b"", final=True))
 
+    def _url(self, path: str) -> URL:
+        ours = urlencode(self._endpoint.query)
+        query = f"{'&' if '?' in path else '?'}{ours}" if ours else ""
+        return URL(f"{str(URL(self._endpoint.bare_url)).rstrip('/')}/{path}{query}", encoded=True)
+
     def _headers_for(self, codec: Codec) -> dict[str, str]:
         endpoint, bearer = self._endpoint, f"Bearer {self._key}"
         headers = {"content-type": "application/json", "user-agent": "simledger"}
+        if endpoint.uses_programs_key:
+            return headers
         if endpoint.is_sdk_default:  # the SDK knows which variables name an organisation and so on
             import openai
 
@@ -153,7 +183,7 @@ class Transport:
 
     def _passed_on(self, headers: Mapping[str, str]) -> dict[str, str]:
         """What a program's SDK took from OpenAI's variables is for OpenAI, and for no base URL."""
-        if self._endpoint.is_sdk_default:
+        if self._endpoint.is_sdk_default or self._endpoint.uses_programs_key:
             return dict(headers)
         custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
         values = {line.partition(":")[2].strip() for line in custom}
@@ -209,10 +239,13 @@ def _redacted_across_events(stream: str, secrets: Secrets) -> str:
         pieces = secrets.redact_pieces([holder[name] for holder in found])
         for holder, piece in zip(found, pieces, strict=True):
             holder[name] = piece
-    return "".join(
-        f"{block.partition('data:')[0]}data: {json.dumps(events[0])}\n\n" if events else block
-        for block, events in blocks
-    )
+    return "".join(_rewritten(block, events[0]) if events else block for block, events in blocks)
+
+
+def _rewritten(block: str, event: Any) -> str:
+    if block.startswith("{"):
+        return f"{json.dumps(event)}\n"
+    return f"{block.partition('data:')[0]}data: {json.dumps(event)}\n\n"
 
 
 def _proxy_for(url: URL) -> URL | None:
@@ -229,9 +262,9 @@ def _proxy_for(url: URL) -> URL | None:
     return None
 
 
-def _authorities() -> ssl.SSLContext:
+def _authorities(given: str | None) -> ssl.SSLContext:
     file, folder = (os.environ.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"))
-    if not file and not folder:
+    if not (file := given or file) and not folder:
         import truststore
 
         return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,6 +1,7 @@
 """Programs in other people's frameworks are recorded unchanged, and replay."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from fake_apis import any_api
+from providers.wires import GeminiWire, OllamaWire, Said
 
 import simledger
 
@@ -33,6 +35,8 @@ PROGRAMS = {
     OWN / "node_board.cjs": 4 * 3,
     OWN / "pydantic_panel.py": 3 * 2 * 2,
 }
+
+WITH_AGENT_OBJECTS = ("agents_panel", "autogen_team", "langgraph_debate", "pydantic_panel")
 
 STORY = """
 from openai import OpenAI
@@ -70,6 +74,29 @@ def test_a_program_replays_and_prints_what_it_printed(program, serve, capfd):
         simledger.replay(run, command=command)
         assert capfd.readouterr().out == printed
     assert len(server.requests) == bought
+    actors = {record.actor for record in run.events(simledger.LlmCalled)}
+    assert None not in actors or program.stem not in WITH_AGENT_OBJECTS
+
+
+def test_the_sdks_of_gemini_and_ollama_are_recorded_under_uvloop(serve, capfd):
+    def script(request):
+        return Said(f"I say {random.random()}.", reasoning="Let me see.")
+
+    gemini, ollama = serve(GeminiWire(script)), serve(OllamaWire(script))
+    urls = [server.url.removesuffix("/v1") for server in (gemini, ollama)]
+    run = simledger.exec(command := [PYTHON, OWN / "own_apis.py", *urls])
+    printed = capfd.readouterr().out
+    replies = [row["reply"] for row in run.sql("FROM calls")]
+    assert (len(replies), sorted(printed.splitlines())) == (8, sorted(replies))
+    assert simledger.replay(run, command=command).replayed.unseen == []
+    assert (capfd.readouterr().out, len(gemini.requests + ollama.requests)) == (printed, 8)
+
+
+def test_a_program_on_python_3_8_replays(serve, capfd):
+    command = [MODELS / "python38/bin/python", ROOT / "tests/format2/town.py"]
+    run = simledger.exec(command, base_url=serve(any_api).url)
+    assert simledger.replay(run, command=command).replayed.verdict.endswith("no model called")
+    assert capfd.readouterr().err == ""
 
 
 def test_a_real_stream_is_killed_resumed_and_replayed(llama, capfd):

@@ -15,6 +15,7 @@ for path, body, headers in json.load(open("requests.json")):
     connection = HTTPConnection(os.environ["OPENAI_BASE_URL"].split("/")[2])
     if body.get("previous_response_id") == "the last":
         body["previous_response_id"] = json.loads(replies[-1])["id"]
+    body = {name: value for name, value in body.items() if (name, value) != ("model", None)}
     headers["Authorization"] = "Bearer " + os.environ["OPENAI_API_KEY"]
     connection.request("POST", f"/v1/{path}", json.dumps(body), headers)
     replies.append(connection.getresponse().read().decode())

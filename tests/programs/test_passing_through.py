@@ -242,11 +242,10 @@ def test_malformed_requests_get_an_error_and_the_run_goes_on(program, serve, pri
     command = program("""
         for content in ["{", "[]", {"messages": []}, {"model": "small", "messages": 5}]:
             print(send("chat/completions", content).status)
-        print(send("images/generations", {"model": "small"}).status)
         print(chat("hi", stream_options="odd").status, chat(7).status, chat([7, {}]).status)
     """)
     run = simledger.exec(command, base_url=serve(lambda request: completion("hi")).url)
-    assert printed() == ["400"] * 4 + ["404", "200 200 200"]
+    assert printed() == ["400"] * 4 + ["200 200 200"]
     assert len(run.sql("SELECT prompt FROM calls")) == 3
 
 

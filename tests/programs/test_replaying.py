@@ -15,13 +15,12 @@ from simledger.programs import session
 @pytest.mark.parametrize(
     ("changing", "cause"),
     [
-        ("time.time()", "a clock"),
-        ("datetime.datetime.now()", "a clock"),
+        ("os.stat('/proc/self').st_mtime_ns", "a clock"),
         ("secrets.token_hex(16)", "a random id"),
     ],
 )
 def test_a_prompt_that_changes_is_shown_with_its_likely_cause(changing, cause, program, counting):
-    command = program(f"import datetime, secrets, time\nask(f'It is {{{changing}}} now')")
+    command = program(f"import secrets\nask(f'It is {{{changing}}} now')")
     run = simledger.exec(command, base_url=counting.url)
     with pytest.raises(Diverged, match=rf"(?s)\n-.*It is.*\n\+.*It is.*likely cause is {cause}"):
         simledger.replay(run, command=command)
@@ -55,9 +54,9 @@ def test_an_output_is_compared(program, counting, capfd):
     changed = program("open('out.txt', 'w').write(ask('a') + '!')")
     with pytest.raises(Diverged, match=r"out\.txt"):
         simledger.replay(run, command=changed, output="out.txt")
-    simledger.replay(run, command=changed)
-    assert 'output="out.txt"' in capfd.readouterr().err  # as it was not compared
-    with pytest.raises(Diverged, match=r"did not write out\.txt"):
+    simledger.replay(run, command=program("open('out.txt', 'w').write(ask('a'))"))
+    assert 'output="out.txt"' in capfd.readouterr().err  # as its digest was not compared
+    with pytest.raises(Diverged, match=r"not write out\.txt"):
         simledger.replay(run, command=program("ask('a')"), output="out.txt")
 
 
@@ -65,7 +64,7 @@ def test_an_output_named_only_at_replay_is_compared_with_the_file(program, count
     command = program("open('out.txt', 'w').write(ask('a'))")
     run = simledger.exec(command, base_url=counting.url)
     simledger.replay(run, command=command, output="out.txt")
-    with pytest.raises(Diverged, match=r"did not write out\.txt"):
+    with pytest.raises(Diverged, match=r"not write out\.txt"):
         simledger.replay(run, command=program("ask('a')", "idle.py"), output="out.txt")
     Path("out.txt").write_text("edited")
     with pytest.raises(Diverged, match=r"out\.txt has changed"):
@@ -130,7 +129,7 @@ def test_numpy_is_seeded_and_a_programs_own_seed_is_kept(program, counting, prin
     """)
     run = simledger.exec(command, base_url=counting.url)
     first = printed()
-    simledger.replay(run, command=command)
+    simledger.replay(run, command=command, ignore="[0-9a-f]{64}")
     second = printed()
     assert (first[:4], len(set(first))) == (second[:4], 5)
     assert first[3] == "0.6394267984578837 0.3745401188473625 r1"

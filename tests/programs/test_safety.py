@@ -19,6 +19,7 @@ def test_the_endpoint_answers_only_this_runs_token(program, counting, capfd):
         print(send("simledger/result", {"score": 1}, key="EMPTY").status)
         print(os.environ["OPENAI_API_KEY"])
     """)
+    command.insert(1, "-I")  # without the hook, which vouches for the program whatever its key
     simledger.exec([*command, "x"], base_url=counting.url)
     earlier_token = capfd.readouterr().out.split()[-1]
     run = simledger.exec([*command, earlier_token], base_url=counting.url)
@@ -32,11 +33,13 @@ def test_the_endpoint_answers_only_this_runs_token(program, counting, capfd):
 def test_the_real_key_goes_only_to_the_provider(variable, program, counting, printed, monkeypatch):
     monkeypatch.setenv(variable, KEY)
     monkeypatch.setenv("A_COPY", f"Bearer {KEY}")
-    command = program(f"print(dict(os.environ)); ask('a', key=os.environ['{variable}'])")
+    command = program(
+        f"print({KEY[::-1]!r}[::-1] in str(os.environ)); ask('a', key=os.environ['{variable}'])"
+    )
     run = simledger.exec(command, base_url=counting.url, api_key_env=variable)
     assert counting.seen_headers[0]["authorization"] == f"Bearer {KEY}"
     simledger.replay(run, command=command)
-    assert [KEY in line for line in printed()] == [False, False]
+    assert printed() == ["False", "False"]
     assert not any(KEY.encode() in f.read_bytes() for f in Path("runs").rglob("*") if f.is_file())
     monkeypatch.delenv(variable)
     simledger.replay(run, command=command)

@@ -6,15 +6,26 @@ Where a provider's SDK can read the same bytes, the two readings must agree.
 import json
 import struct
 from base64 import b64encode
+from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 from fake_server import Response, error
-from programs.sending import record_requests
+from programs.sending import COMMAND, record_requests
 from providers.programs import TOOLS, adding, asking, calls_in, elsewhere  # noqa: F401
 from providers.services import invalid
-from providers.wires import SIGNED, WIRES, ChatWire, MessagesWire, ResponsesWire, Said
+from providers.wires import (
+    SIGNED,
+    WIRES,
+    ChatWire,
+    CompletionsWire,
+    GeminiWire,
+    MessagesWire,
+    OllamaWire,
+    ResponsesWire,
+    Said,
+)
 from pydantic import BaseModel, Field
 
 import simledger
@@ -92,6 +103,78 @@ def test_a_programs_reply_is_read_as_the_sdk_reads_the_same_bytes(serve, wire, i
     assert [(row["outcome"], row["input_tokens"]) for row in rows] == [
         ("truncated" if said.is_cut else "ok", 100) for said in SAID
     ]
+
+
+OF_PROGRAMS = {
+    "completions": (CompletionsWire, "completions", {"prompt": "Go."}),
+    "gemini": (GeminiWire, "models/{}:generateContent", GeminiWire.body),
+    "ollama chat": (OllamaWire, "api/chat", OllamaWire.body),
+    "ollama generate": (OllamaWire, "api/generate", {"prompt": "Go."}),
+}
+
+
+def requests_of(api, model, **more):
+    """Whole, and in each form of stream."""
+    _, path, body = OF_PROGRAMS[api]
+    if api != "gemini":
+        return [(path, body | {"model": model, "stream": each} | more) for each in (False, True)]
+    methods = "generateContent", "streamGenerateContent?alt=sse", "streamGenerateContent"
+    return [(f"models/{model}:{method}", body | {"model": None} | more) for method in methods]
+
+
+@pytest.mark.parametrize("api", OF_PROGRAMS)
+def test_an_api_that_only_programs_ask_is_read_priced_replayed_and_forked(serve, api):
+    server = serve(OF_PROGRAMS[api][0](lambda request: SAID[int(request["model"])]))
+    asked = [(each, said) for n, said in enumerate(SAID) for each in requests_of(api, str(n))]
+    prices = {str(number): (1, 10) for number in range(len(SAID))}
+    run, replies = record_requests([each for each, _ in asked], server, prices=prices)
+    has_thoughts, has_tools = api != "completions", api in ("gemini", "ollama chat")
+    rows = run.sql("FROM calls ORDER BY seq")
+    assert list(map(as_logged, rows)) == [
+        (said.text, (said.reasoning or "") * has_thoughts, list(said.tools) * has_tools, 30)
+        for _, said in asked
+    ]
+    assert [(row["outcome"], "Go." in row["prompt"]) for row in rows] == [
+        ("truncated" if said.is_cut else "ok", True) for _, said in asked
+    ]
+    assert run.cost == pytest.approx(len(asked) * 400e-6)
+    assert simledger.replay(run, command=COMMAND).replayed.files == 1  # which holds each body
+    fork = simledger.fork(run, command=COMMAND, reply=(rows[1]["seq"], "mine"), base_url=server.url)
+    forked = json.loads(Path(fork.folder, "files/written/replies.json").read_text())
+    assert (forked[0], '"mine"' in forked[1], len(server.requests)) == (
+        replies[0],
+        True,
+        len(asked),
+    )
+
+
+@pytest.mark.parametrize(
+    ("api", "field", "name"),
+    [("gemini", "generationConfig", "maxOutputTokens"), ("ollama chat", "options", "num_predict")],
+)
+def test_a_budget_caps_a_reply_in_that_apis_own_field(serve, api, field, name):
+    server = serve(OF_PROGRAMS[api][0](lambda request: SAID[0]))
+    request = requests_of(api, "m", **{field: {"temperature": 0}})[0]
+    record_requests([request], server, budget=0.01, prices={"m": (1, 10)})
+    sent = server.requests[0][field]
+    assert (sent["temperature"], 0 < sent[name] <= 1000) == (0, True)
+
+
+def test_the_embeddings_of_gemini_and_ollama_are_read(serve):
+    texts = [{"content": {"parts": [{"text": text}]}} for text in "ab"]
+    answers = {
+        "models/e:batchEmbedContents": (
+            {"requests": texts},
+            {"embeddings": [{"values": [1.0]}, {"values": [2.0]}]},
+        ),
+        "models/e:embedContent": (texts[0], {"embedding": {"values": [3.0]}}),
+        "api/embed": ({"input": ["c", "d"]}, {"embeddings": [[4.0], [5.0]]}),
+        "api/embeddings": ({"prompt": "e"}, {"embedding": [6.0]}),
+    }
+    server = serve(lambda request: Response(answers[request.path.removeprefix("/v1/")][1]))
+    run, _ = record_requests([(path, body) for path, (body, _) in answers.items()], server)
+    logged = [(each.data.text, *each.data.vector) for each in run.events(simledger.TextEmbedded)]
+    assert logged == list(zip("abacde", range(1, 7), strict=True))
 
 
 @pytest.mark.parametrize("encoding", ["float", "base64"])

@@ -1,4 +1,4 @@
-"""Mocks of the three chat APIs, from the OpenAI and Anthropic SDKs' types and their guides.
+"""Mocks of the chat APIs, from the types and the guides of their providers' SDKs.
 
 Each refuses what its provider refuses, and writes one scripted `Said` whole or as a stream.
 """
@@ -250,4 +250,76 @@ class MessagesWire(Wire):
         return sse([*events, {"type": "message_stop"}], named=True)
 
 
-WIRES = [ChatWire, ResponsesWire, MessagesWire]
+class CompletionsWire(Wire):
+    path, body = "completions", {"prompt": "Go."}
+
+    def whole(self, said, model):
+        choice = {
+            "index": 0,
+            "text": said.text,
+            "finish_reason": "length" if said.is_cut else "stop",
+        }
+        usage = {"prompt_tokens": 100, "completion_tokens": 30, "total_tokens": 130}
+        about = {"id": uuid4().hex, "object": "text_completion", "created": 1, "model": model}
+        return about | {"choices": [choice], "usage": usage}
+
+    def stream(self, whole):
+        [choice] = whole["choices"]
+        parts = [choice | {"text": text, "finish_reason": None} for text in thirds(choice["text"])]
+        chunks = [whole | {"choices": [part], "usage": None} for part in parts]
+        return [*sse([*chunks, whole | {"choices": [choice | {"text": ""}]}]), "data: [DONE]\n\n"]
+
+
+class GeminiWire(Wire):
+    body = {"contents": [{"role": "user", "parts": [{"text": "Go."}]}]}
+
+    def __call__(self, request):
+        model, _, method = request.path.rpartition("/models/")[2].partition(":")
+        for name in request.keys() & {"stream", "model"}:
+            return invalid(f'Invalid JSON payload received. Unknown name "{name}".')
+        said = self.script(request | {"model": model})
+        parts = [{"text": piece, "thought": True} for piece in thirds(said.reasoning or "")]
+        parts += [{"text": piece} for piece in thirds(said.text)]
+        parts += [{"functionCall": {"name": name, "args": given}} for name, given in said.tools]
+        usage = {"promptTokenCount": 100, "candidatesTokenCount": 20, "thoughtsTokenCount": 10}
+
+        def chunk(parts, **end):
+            candidate = {"content": {"role": "model", "parts": parts}, "index": 0, **end}
+            return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": model}
+
+        end = {"finishReason": "MAX_TOKENS" if said.is_cut else "STOP"}
+        if method.startswith("generateContent"):
+            return Response(chunk(parts, **end))
+        chunks = [*(chunk([part]) for part in parts[:-1]), chunk(parts[-1:], **end)]
+        if "alt=sse" not in method:
+            return Response(chunks)
+        return Stream([f"data: {json.dumps(each)}\r\n\r\n" for each in chunks])
+
+
+class OllamaWire(Wire):
+    body = ChatWire.body
+
+    def __call__(self, request):
+        said = self.script(request)
+
+        def line(content="", thinking=None, calls=(), **end):
+            fields = {"thinking": thinking} if thinking else {}
+            if request.path.endswith("/api/generate"):
+                fields["response"] = content
+            else:
+                tools = [{"function": {"name": n, "arguments": given}} for n, given in calls]
+                message = {"role": "assistant", "content": content, **fields}
+                fields = {"message": message | ({"tool_calls": tools} if tools else {})}
+            about = {"model": request["model"], "created_at": "2026-01-01T00:00:00Z"}
+            return about | fields | {"done": bool(end)} | end
+
+        reason = "length" if said.is_cut else "stop"
+        end = {"done_reason": reason, "prompt_eval_count": 100, "eval_count": 30}
+        if request.get("stream") is False:
+            return Response(line(said.text, said.reasoning, said.tools, **end))
+        lines = [line(thinking=piece) for piece in thirds(said.reasoning or "")]
+        lines += [*map(line, thirds(said.text)), line(calls=said.tools), line(**end)]
+        return Stream([json.dumps(each) + "\n" for each in lines], "application/x-ndjson")
+
+
+WIRES = [ChatWire, ResponsesWire, MessagesWire]  # those that a scenario can ask through

@@ -1,8 +1,9 @@
 """OpenAI's Chat Completions, with the variations of the many servers that copy it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Set
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import convert
 from msgspec.structs import replace
@@ -19,8 +20,9 @@ _READ = ("role", "content", "refusal", "tool_calls", "reasoning", "reasoning_con
 
 class ChatCompletions(Codec):
     path = "chat/completions"
+    route = re.compile(codec.DEPLOYMENT + "chat/completions$")
     prompt_fields = ("messages",)
-    caps = ("max_tokens", "max_completion_tokens")
+    caps: ClassVar[tuple[str, ...]] = ("max_tokens", "max_completion_tokens")
     hidden_input = ("web_search_options", "plugins")
 
     def encode(self, request: Request, model: str, adaptations: Set[str], cap: int | None) -> Body:
@@ -155,7 +157,7 @@ def _read_choice(body: Body, choice: Body, request: Request, tokens: Tokens) -> 
         refusal=convert(message.get("refusal"), str | None),
         reasoning=_reasoning_in(message),
         tool_calls=calls,
-        logprobs=_logprobs_in(choice.get("logprobs")),
+        logprobs=logprobs_in(choice.get("logprobs")),
         send_back=send_back,
         extra={k: v for k, v in rest.items() if v and k not in _READ and k not in send_back},
     )
@@ -244,7 +246,7 @@ def _reasoning_in(message: Body) -> str | None:
     return "\n".join(texts) or None
 
 
-def _logprobs_in(reported: Any) -> list[Any] | None:
+def logprobs_in(reported: Any) -> list[Any] | None:
     """OpenAI's list of tokens, each with `token`, `logprob` and `top_logprobs`."""
     match reported:
         case {"content": [_, *_] as tokens} | {"refusal": [_, *_] as tokens}:

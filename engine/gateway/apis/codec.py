@@ -32,7 +32,10 @@ Body = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, lt=2**40)]
 
 EVENT_STREAM = "text/event-stream"
-END_OF_EVENT = re.compile(r"\r?\n\r?\n")
+JSON_LINES = "application/x-ndjson"
+STREAMS = (EVENT_STREAM, JSON_LINES)
+END_OF_EVENT, _END_OF_LINE = re.compile(r"\r?\n\r?\n"), re.compile(r"\r?\n")
+DEPLOYMENT = r"(?:(?:deployments|engines)/(?P<model>[^/]+)/)?"  # Azure names the model in the path
 SCHEMA_IN_PROMPT = "schema in prompt"
 BY_HAND = "override"  # the model, and part of every id, in a reply that was given by hand
 LONGEST_REPLY = 2**17  # tokens
@@ -85,6 +88,9 @@ class Bill(Struct):
 
 class Codec:
     path: ClassVar[str]
+    route: ClassVar[re.Pattern[str]]  # the end of a program's URL, which may hold the model
+    streams_by_default: ClassVar[bool] = False
+    stream_end: ClassVar[str] = "data: [DONE]\n\n"  # after events that have no names
     prompt_fields: ClassVar[tuple[str, ...]]  # the fields of a request that become messages
     caps: ClassVar[tuple[str, ...]] = ()  # its names for the limit on output, the usual one first
     adaptations: ClassVar[tuple[str, ...]] = ()  # those that every request to this API needs
@@ -170,27 +176,44 @@ class Codec:
         """A reply for a recorded program, in the form that it asked for."""
         whole, events = self.by_hand(text)
         kind, body = "application/json", json.dumps(whole)
-        if is_streamed:
+        if is_streamed and self.streams_by_default:
+            kind, body = JSON_LINES, "".join(f"{json.dumps(event)}\n" for event in events)
+        elif is_streamed and http.body.lstrip().startswith("["):  # Gemini's stream, as one array
+            body = json.dumps(events)
+        elif is_streamed:
             names = [f"event: {e['type']}\n" if "type" in e else "" for e in events]
             blocks = (f"{n}data: {json.dumps(e)}\n\n" for n, e in zip(names, events, strict=True))
-            kind, body = EVENT_STREAM, "".join(blocks) + "data: [DONE]\n\n" * (not any(names))
+            kind, body = EVENT_STREAM, "".join(blocks) + self.stream_end * (not any(names))
         return replace(http, status=200, content_type=kind, body=body, hides_usage=False)
+
+
+def end_of_event(stream: str) -> re.Pattern[str]:
+    """A stream is server-sent events, or lines of JSON."""
+    return _END_OF_LINE if stream.startswith("{") else END_OF_EVENT
 
 
 def blocks_of(stream: str) -> list[str]:
     """A stream cut after each of its events."""
-    ends = [0, *(found.end() for found in END_OF_EVENT.finditer(stream)), len(stream)]
+    ends = [0, *(found.end() for found in end_of_event(stream).finditer(stream)), len(stream)]
     return [stream[start:end] for start, end in pairwise(ends) if start < end]
 
 
 def events_in(stream: str) -> list[Body]:
-    """The JSON of each server-sent event."""
+    """The JSON of each event."""
+    if stream.startswith("{"):
+        return [convert(parsed(line), Body) for line in _END_OF_LINE.split(stream) if line]
     events = []
     for block in END_OF_EVENT.split(stream):
         lines = [line[5:].strip() for line in block.split("\n") if line.startswith("data:")]
         if lines and lines[0].startswith("{"):
             events.append(convert(parsed("\n".join(lines)), Body))
     return events
+
+
+def texts_as_messages(given: Any) -> list[Body]:
+    """One text or several, each as a string or as tokens."""
+    is_one = isinstance(given, str) or all(type(token) is int for token in given)
+    return [{"role": "user", "content": text} for text in ([given] if is_one else given)]
 
 
 def error_in(event: Body) -> Any:

@@ -1,13 +1,14 @@
 """OpenAI's embeddings API."""
 
+import re
 import struct
 from base64 import b64decode
 from collections.abc import Iterable, Set
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, convert
 
-from simledger.engine.gateway.apis import chat
+from simledger.engine.gateway.apis import chat, codec
 from simledger.engine.gateway.apis.codec import Bill, Body, Codec, Tokens, dig
 from simledger.engine.gateway.apis.errors import UnknownFailure
 from simledger.engine.requests import EmbeddingRequest, EmbeddingResponse, ModelRequest
@@ -15,7 +16,8 @@ from simledger.engine.requests import EmbeddingRequest, EmbeddingResponse, Model
 
 class Embeddings(Codec):
     path = "embeddings"
-    prompt_fields = ("input",)
+    route = re.compile(codec.DEPLOYMENT + "embeddings$")
+    prompt_fields: ClassVar[tuple[str, ...]] = ("input",)
     longest_reply = 0
 
     def encode(self, request: Any, model: str, adaptations: Set[str], cap: int | None) -> Body:
@@ -24,7 +26,7 @@ class Embeddings(Codec):
     def read(self, body: Body, request: ModelRequest, tokens: Tokens) -> EmbeddingResponse:
         """It holds the first text's vector. A program finds the others in the body."""
         texts = 1 if isinstance(request, EmbeddingRequest) else len(request.messages)
-        indices = _indices_in(body)
+        indices = _indices_in(self.items_in(body))
         if sorted(indices) != list(range(texts)):
             cause = f"For {texts} texts, it numbered its vectors {indices[:20]}."
             raise UnknownFailure("gave embeddings that cannot be matched to their texts.", cause)
@@ -37,17 +39,19 @@ class Embeddings(Codec):
 
     def vectors_in(self, body: Body) -> list[list[float]]:
         """In the order of the texts."""
-        items = sorted(body["data"], key=lambda item: item.get("index") or 0)
+        items = sorted(self.items_in(body), key=lambda item: item.get("index") or 0)
         return [_numbers(item["embedding"]) for item in items]
 
+    def items_in(self, body: Body) -> list[Body]:
+        return convert(body["data"], list[Body])
+
     def _as_messages(self, given: Any) -> Iterable[Body]:
-        is_one = isinstance(given, str) or all(type(token) is int for token in given)
-        return ({"role": "user", "content": text} for text in ([given] if is_one else given))
+        return codec.texts_as_messages(given)
 
 
-def _indices_in(body: Body) -> list[int]:
+def _indices_in(items: list[Body]) -> list[int]:
     """Gemini leaves out an index of 0, and some servers give none at all."""
-    indices = [item.get("index") for item in body["data"]]
+    indices = [item.get("index") for item in items]
     is_unnumbered = all(index is None for index in indices)
     return list(range(len(indices))) if is_unnumbered else [index or 0 for index in indices]
 

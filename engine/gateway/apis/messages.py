@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Set
 from typing import Any
 
@@ -29,6 +30,7 @@ _SCHEMA_LIMITS = (
 
 class Messages(Codec):
     path = "messages"
+    route = re.compile("messages$")
     prompt_fields = ("system", "messages")
     caps = ("max_tokens",)
     adaptations = ("temperature at most 1", *(f"no {name}" for name in _LACKS))

@@ -1,5 +1,6 @@
 """OpenAI's Responses API."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 class Responses(Codec):
     path = "responses"
+    route = re.compile("responses$")
     prompt_fields = ("instructions", "input")
     caps = ("max_output_tokens",)
     least_cap = 16

@@ -1,0 +1,232 @@
+"""Notes the files that the program reads, and keeps each one that it changes as it was before.
+
+Where the user's files must stay as they are, it also sends every path into the mirror.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import hashlib
+import hmac
+import io
+import json
+import os
+import stat
+import sys
+from contextlib import suppress
+from typing import Any
+
+from . import link
+from .mirror import Mirror, copy_file, mode_of
+from .patching import is_importing_a_library, is_installed, replace_function, when_imported
+
+MAX_ORIGINAL_BYTES = 256 * 2**20
+_MAX_READ = 10_000
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_LOOKING = ("stat", "lstat", "access", "listdir", "scandir", "readlink", "listxattr", "getxattr")
+_SYSTEM = ("/dev/", "/proc/", "/sys/")
+_NOT_INPUTS = ("/etc/", "/usr/lib/", "/usr/share/", "/System/")
+_DOWNLOADS = tuple(os.path.expanduser(f"~/.cache/{name}/") for name in ("huggingface", "torch"))
+
+_ORIGINALS = os.environ["SIMLEDGER_ORIGINALS"]
+mirror = Mirror(os.environ["SIMLEDGER_MIRROR"]) if "SIMLEDGER_MIRROR" in os.environ else None
+
+_open, _stat, _listdir, _readlink = open, os.stat, os.listdir, os.readlink
+_known: set[tuple[Any, bool]] = set()  # paths as they were given, and whether for writing
+_kept: set[str] = set()
+_folders: dict[str, str] = {}  # each without its links
+
+
+def _real(path: Any, folder: int | None = None) -> str | None:
+    """None for what is not one of the user's files."""
+    try:
+        name = os.fsdecode(path)
+        if folder is not None and not os.path.isabs(name):
+            name = os.path.join(_readlink(f"/proc/self/fd/{folder}"), name)
+        real = os.path.abspath(name)
+    except (TypeError, OSError):
+        return None
+    real = mirror.outside(real) if mirror else real
+    return None if not name or real.startswith((*_SYSTEM, link.SCRATCH, _ORIGINALS)) else real
+
+
+def _as_given(path: Any, target: str) -> Any:
+    """The path itself if it leads there, so that errors and names read as they would without us."""
+    if os.path.abspath(os.fsdecode(path)) == target:
+        return path
+    return os.fsencode(target) if isinstance(path, bytes) else target
+
+
+def _is_tracked(real: str) -> bool:
+    return not (is_installed(real) or "__pycache__" in real or real.startswith(_DOWNLOADS))
+
+
+def to_look_at(path: Any, folder: int | None = None) -> Any:
+    real = mirror and folder is None and _real(path)
+    return _as_given(path, mirror.to_read(real)) if mirror and real else path
+
+
+def to_read(path: Any, folder: int | None = None) -> Any:
+    if (path, False) not in _known and len(_known) < _MAX_READ:
+        _known.add((path, False))
+        real = _real(path, folder)
+        if real and real not in _kept and _is_tracked(real) and not real.startswith(_NOT_INPUTS):
+            link.note("read", real)
+    return to_look_at(path, folder) if mirror else path
+
+
+def to_write(
+    path: Any, folder: int | None = None, follows: bool = True, empties: bool = False
+) -> Any:
+    if not mirror and folder is None and follows and (path, True) in _known:
+        return path
+    if (real := _real(path, folder)) is None or (mirror and real.startswith(_DOWNLOADS)):
+        return path
+    if not mirror:
+        _keep(_resolved(real, follows))
+        if follows:
+            _known.add((path, True))
+        return path
+    real = mirror.resolved(real, follows=follows)
+    if real.startswith(_SYSTEM):
+        return path
+    _keep(real)
+    target = mirror.to_write(real, is_emptied=empties)
+    if not follows:
+        mirror.note_removed(real)
+    return _as_given(path, target) if folder is None else target
+
+
+def _resolved(real: str, follows: bool) -> str:
+    folder, name = os.path.split(real)
+    if folder not in _folders:
+        _folders[folder] = os.path.realpath(folder)
+    real = os.path.join(_folders[folder], name)
+    return os.path.realpath(real) if follows and stat.S_ISLNK(mode_of(real)) else real
+
+
+@functools.lru_cache(maxsize=None)
+def _seal() -> bytes:
+    with _open(os.path.join(link.SCRATCH, "seal"), "rb") as file:
+        return file.read()
+
+
+def _keep(real: str) -> None:
+    """Before the first change, so that a resume can undo it even after a crash."""
+    if real in _kept or not _is_tracked(real) or real.startswith(_SYSTEM):
+        return
+    if is_importing_a_library():
+        return
+    path = mirror.to_read(real) if mirror else real
+    mode, digest = mode_of(path), None
+    kind = "missing" if not mode else "folder" if stat.S_ISDIR(mode) else "other"
+    if stat.S_ISREG(mode) and _stat(path).st_size <= MAX_ORIGINAL_BYTES:
+        with suppress(PermissionError):
+            with _open(path, "rb") as file:
+                kind, digest = "file", hashlib.sha256(file.read()).hexdigest()
+            copy_file(path, os.path.join(_ORIGINALS, digest))
+    entry = json.dumps([real, kind, digest])
+    seal = hmac.digest(_seal(), entry.encode(), "sha256").hex()
+    link.append_line(os.path.join(_ORIGINALS, "list.jsonl"), [entry, seal])
+    link.note("changed", real)
+    _kept.add(real)
+
+
+def _keep_contents(source: Any, target: Any) -> None:
+    """A folder takes its files along when it is renamed."""
+    old, new = _real(source), _real(target)
+    if old and new and stat.S_ISDIR(mode_of(to_look_at(old))):
+        for name in _listdir(to_look_at(old)):
+            paths = os.path.join(old, name), os.path.join(new, name)
+            to_write(paths[0], follows=False)
+            _keep(paths[1])
+            _keep_contents(*paths)
+
+
+def _watch_opening() -> None:
+    @replace_function(io, "open")
+    def open_file(original: Any, file: Any, mode: str = "r", *rest: Any, **given: Any) -> Any:
+        if isinstance(file, (str, bytes, os.PathLike)) and isinstance(mode, str):
+            name = os.fspath(file)
+            is_read = "r" in mode and "+" not in mode
+            target = to_read(name) if is_read else to_write(name, empties="w" in mode)
+            # An opener chooses the file itself, and does so through `os.open`.
+            file = file if target is name or given.get("opener") else target
+        return original(file, mode, *rest, **given)
+
+    vars(builtins)["open"] = io.open
+
+    @replace_function(os, "open")
+    def open_descriptor(original: Any, path: Any, flags: int, *rest: Any, **given: Any) -> Any:
+        folder, name = given.get("dir_fd"), os.fspath(path)
+        target = to_write(name, folder) if flags & _WRITING else to_read(name, folder)
+        return original(target, flags, *rest, **given)
+
+
+def _watch_sqlite(module: Any) -> None:
+    @replace_function(module, "connect")
+    def connect(original: Any, database: Any, *arguments: Any, **keywords: Any) -> Any:
+        name = os.fsdecode(database)
+        if name not in ("", ":memory:") and not name.startswith("file:"):
+            for suffix in ("-wal", "-shm", "-journal"):
+                to_write(name + suffix)
+            database = to_write(name)
+        return original(database, *arguments, **keywords)
+
+
+def _watch_changes() -> None:
+    def changes(name: str, follows: bool) -> None:
+        @replace_function(os, name)
+        def function(original: Any, path: Any, *rest: Any, **given: Any) -> Any:
+            if not isinstance(path, int):
+                path = to_write(os.fspath(path), given.get("dir_fd"), follows)
+            return original(path, *rest, **given)
+
+    def moves(name: str) -> None:
+        @replace_function(os, name)
+        def function(original: Any, src: Any, dst: Any, *rest: Any, **given: Any) -> Any:
+            if name in ("rename", "replace"):
+                _keep_contents(src, dst)
+            if name != "symlink":
+                src = to_write(os.fspath(src), given.get("src_dir_fd"), follows=False)
+            elif mirror and os.path.isabs(src):
+                src = mirror.inside(mirror.outside(os.fsdecode(src)))
+            folder = given.get("dst_dir_fd", given.get("dir_fd"))
+            return original(src, to_write(os.fspath(dst), folder, follows=False), *rest, **given)
+
+    for name in ("remove", "unlink", "rmdir", "mkdir"):
+        changes(name, follows=False)
+    for name in ("truncate", *(("chmod", "utime", "chown", "setxattr") if mirror else ())):
+        changes(name, follows=True)
+    for name in ("rename", "replace", "link", "symlink"):
+        moves(name)
+
+    @replace_function(os, "chdir")
+    def change_folder(original: Any, path: Any) -> None:
+        _known.clear()
+        if mirror and (real := _real(path)):
+            path = _as_given(path, mirror.to_write(mirror.resolved(real)))
+        original(path)
+
+
+def _send_into_the_mirror(name: str) -> None:
+    @replace_function(os, name)
+    def function(original: Any, path: Any = ".", *rest: Any, **given: Any) -> Any:
+        return original(to_look_at(path, given.get("dir_fd")), *rest, **given)
+
+
+def install() -> None:
+    originals = dict(vars(os))
+    _watch_opening()
+    _watch_changes()
+    when_imported("sqlite3.dbapi2", _watch_sqlite)
+    for name in _LOOKING if mirror else ():
+        _send_into_the_mirror(name)
+    # Up to Python 3.10, pathlib keeps its own references, and a .pth file may have imported it.
+    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+    for name, value in list(vars(accessor).items()) if accessor else ():
+        if value is _open or (name in originals and value is originals[name]):
+            setattr(accessor, name, io.open if value is _open else getattr(os, name))
+    for supported in (os.supports_follow_symlinks, os.supports_fd, os.supports_effective_ids):
+        supported.update([getattr(os, each.__name__) for each in supported])

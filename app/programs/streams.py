@@ -1,0 +1,80 @@
+"""Passes a program's output on to ours, and keeps it. The program still sees a terminal."""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+_IS_POSIX = os.name == "posix"
+
+
+class Tee:
+    def __init__(self, descriptor: int, keep: Callable[[bytes], None]) -> None:
+        """`keep` gets each piece, on any thread, but one at a time."""
+        self._descriptor, self._keep = descriptor, keep
+        self._source, self.for_the_program = _terminal_like(descriptor) or os.pipe()
+        self._lock, self._is_open = threading.Lock(), True
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        if _IS_POSIX:
+            os.set_blocking(self._source, False)
+
+    def start(self) -> None:
+        """Once the program has its end."""
+        os.close(self.for_the_program)
+        self._thread.start()
+
+    def catch_up(self) -> None:
+        """Take all that the program has written until now."""
+        with self._lock:
+            for _ in range(32 if _IS_POSIX else 0):  # more than a pipe holds, and not for ever
+                if not self._take():
+                    return
+
+    def close(self) -> None:
+        self.catch_up()
+        self._is_open = False
+        self._thread.join(None if _IS_POSIX else 1)
+
+    def _pump(self) -> None:
+        while self._is_open:
+            if not _IS_POSIX:
+                self._take()
+                continue
+            waiting = select.poll()
+            waiting.register(self._source, select.POLLIN)
+            if waiting.poll(100):
+                with self._lock:
+                    self._take()
+        with self._lock:
+            os.close(self._source)
+
+    def _take(self) -> bool:
+        try:
+            piece = os.read(self._source, 2**16) if self._is_open else b""
+        except BlockingIOError:
+            return False
+        except OSError:  # a terminal's way to end
+            piece = b""
+        self._is_open = bool(piece)
+        self._keep(piece)
+        with suppress(OSError):  # our reader has gone, and the recording is still wanted
+            while piece:
+                try:
+                    piece = piece[os.write(self._descriptor, piece) :]
+                except BlockingIOError:
+                    select.select([], [self._descriptor], [])
+        return self._is_open
+
+
+def _terminal_like(descriptor: int) -> tuple[int, int] | None:
+    if not _IS_POSIX or not os.isatty(descriptor):
+        return None
+    import termios
+
+    ours, theirs = os.openpty()
+    modes = termios.tcgetattr(theirs)
+    modes[1] &= ~termios.OPOST  # the real terminal turns each line's end into its own
+    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    termios.tcsetwinsize(theirs, termios.tcgetwinsize(descriptor))
+    return ours, theirs
