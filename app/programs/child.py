@@ -77,12 +77,16 @@ class Child:
         self._watchdog.stdin.flush()
         pid = self._process.pid
         self._has_proc = Path(f"/proc/{pid}/task/{pid}/children").exists()
-        self._cpu_when_busy_s: float | None = None  # when it was first seen at work, since a pause
+        self._is_busy = False  # it has worked for long with no pause and no request
+        self._cpu_before_s: float | None = None  # when that work was first seen
         self._active_at = self._wakes_at = self._watch_at = time.monotonic()
         self._cpu_reading = (0.0, 0.0)  # when it was taken, and the seconds used until then
 
     def note_activity(self) -> None:
         self._active_at = time.monotonic()
+
+    def note_request(self) -> None:
+        self._cpu_before_s = None
 
     def note_sleep(self, seconds: float, unless_idle_s: float) -> None:
         """A task that only sleeps again and again must not keep a replay waiting for ever."""
@@ -117,7 +121,7 @@ class Child:
 
         The next reply then cannot race with that work, in a recording or in its replay.
         """
-        check_at = time.monotonic() + (_CPU_CHECK_S if self._cpu_when_busy_s is None else 0)
+        check_at = time.monotonic() + (0 if self._is_busy else _CPU_CHECK_S)
         # Twice, since one thread can wake another between the readings of the two.
         while self._has_proc and (self._is_running() or self._is_running()):
             if (now := time.monotonic()) >= check_at:
@@ -125,7 +129,7 @@ class Child:
                 if self._is_always_busy() or now > deadline:
                     return
             time.sleep(_POLL_S)
-        self._cpu_when_busy_s = None
+        self._is_busy, self._cpu_before_s = False, None
         if not self._has_proc:
             time.sleep(max(0.0, since + _GAP_S - time.monotonic()))
 
@@ -136,13 +140,14 @@ class Child:
             if self._is_running() or self._is_running():
                 self._is_always_busy()
             else:
-                self._cpu_when_busy_s = None
+                self._is_busy, self._cpu_before_s = False, None
 
     def _is_always_busy(self) -> bool:
-        cpu_s = self.cpu_s()
-        if self._cpu_when_busy_s is None:
-            self._cpu_when_busy_s = cpu_s
-        return cpu_s - self._cpu_when_busy_s > _BUSY_CPU_S
+        if not self._is_busy:
+            cpu_s = self.cpu_s()
+            self._cpu_before_s = cpu_s if self._cpu_before_s is None else self._cpu_before_s
+            self._is_busy = cpu_s - self._cpu_before_s > _BUSY_CPU_S
+        return self._is_busy
 
     def cpu_s(self) -> float:
         """Of the program and the processes that it has started."""

@@ -232,7 +232,8 @@ class Observations:
                     text = text and self._as_output(text)
                     digest = digest_of_file(found) if text is None else _sha256(text)
                     before = original.sha256 if original else None
-                    written.append(FileWritten(self._shown(path), digest, text, before))
+                    shown = self._as_output(self._workspace.shown(path))
+                    written.append(FileWritten(shown, digest, text, before))
         return written
 
     def _list_inputs(self, kind: type[Input]) -> None:

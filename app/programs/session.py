@@ -66,7 +66,7 @@ from simledger.replay.recording import ReplayReport
 MAX_HOLD_S = 30.0  # with the program idle, before a replay gives up on the request that is due
 _BLOCKED_S = 1.0  # with the program idle and none of it asleep, before it counts as blocked
 _MAX_REPORTING_S = 2.0  # for which the events that follow one reply may hold up the next
-_MAX_DELAY_S = 2.0  # for which a reply that has come may wait for the program to go idle
+_MAX_DELAY_S = 3.0  # for which a reply that has come may wait for the program to go idle
 _KILLED = (2, 9, 15)  # a shell exits with 128 more than the signal that ended its command
 _STDERR_BYTES = 2**14
 _SDK_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
@@ -277,6 +277,7 @@ class Session:
             self._observed.gather()
         if isinstance(notice, Incoming):
             self._seen += 1
+            self._child.note_request()
             self._masks.secrets.note(notice.credentials)
             self._take_alias(notice)
             if self._started.format >= 3 and self._join(notice):
@@ -429,7 +430,7 @@ class Session:
             self._child.note_activity()
         if self._inbox.empty():
             self._queue.wait()
-        if self._inbox.empty() and not self._queue.has_arrivals():
+        if self._queue.pending and self._inbox.empty() and not self._queue.has_arrivals():
             self._child.watch()
 
     def _wait_for(self, seq: int) -> None:

@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from .patching import is_users
@@ -28,11 +28,10 @@ def speaker(inherited: str | None) -> str | None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if module == "asyncio.events" or code.co_name == "_run_named":
             break  # what lies beyond only runs the task
-        variables = (*code.co_varnames, *code.co_cellvars)
-        if not str(module).startswith(_SDKS) and {"self", "agent", "config"} & {*variables}:
+        if not str(module).startswith(_SDKS) and (variables := _variables_of(code)):
             values = frame.f_locals
             with suppress(Exception):  # a property of the user's may raise anything
-                if found := _agent_in(values, str(module)):
+                if found := _agent_in(values, variables, str(module)):
                     return found
                 own = type(values.get("self"))
                 if not named and is_users(own.__module__) and not _PLUMBING.search(own.__name__):
@@ -41,15 +40,25 @@ def speaker(inherited: str | None) -> str | None:
     return inherited or named
 
 
-def _agent_in(values: Any, module: str) -> str | None:
+@functools.lru_cache(maxsize=4096)
+def _variables_of(code: CodeType) -> list[str]:
+    """Those that may lead to an agent. Reading a frame that has none would only cost time."""
+    names = (*code.co_varnames, *code.co_cellvars)
+    return [name for name in names if name in ("self", "config") or name.endswith("agent")]
+
+
+def _agent_in(values: Any, variables: list[str], module: str) -> str | None:
     if module.startswith("langgraph"):  # its agents are functions, which the graph names
         return str(values["config"]["metadata"]["langgraph_node"])
     own: Any = type(values.get("self"))
     if _is_agent(own):
         return _name_of(values["self"]) or str(own.__name__)
     # In a library that runs agents from outside. A user's `agent` may be any that a loop has left.
-    given: Any = type(values.get("agent"))
-    return _name_of(values["agent"]) if _is_agent(given) and not is_users(module) else None
+    for value in map(values.get, variables if not is_users(module) else ()):
+        kind: Any = type(value)
+        if _is_agent(kind):
+            return _name_of(value)
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
