@@ -32,7 +32,7 @@ from simledger.events.event import TAG
 from simledger.programs.expected import RESERVED_TAGS, key_of_event
 from simledger.programs.masks import Masks
 from simledger.programs.observations import Observations
-from simledger.programs.relay import Relay
+from simledger.programs.relay import Relay, RequestNotes, Sent
 
 # Every other header is passed on. These are about the connection to us, or are for us.
 _OWN_HEADERS = re.compile(
@@ -61,27 +61,6 @@ class Reported(msgspec.Struct):
 
 class Asleep(msgspec.Struct):
     seconds: float
-
-
-class _About(msgspec.Struct):
-    """What the hook says of a request."""
-
-    origin: str | None = None  # None if it was for this endpoint
-    timeout_s: float | None = None
-    proxy: str | None = None
-    trust: str | None = None
-    is_inferred: bool = False  # its actor
-
-
-class Sent(msgspec.Struct):
-    """A request as it would have left the program without us."""
-
-    origin: Endpoint | None
-    path: str
-    headers: dict[str, str]
-    credentials: dict[str, str]
-    content: bytes
-    about: _About
 
 
 class Incoming:
@@ -251,17 +230,19 @@ class Loopback:
         if self._format < 3:
             return _error(404, "A run of format 2 holds only model calls.")
         try:
-            headers = sent.headers | sent.credentials
-            return await self._relay.answer(request, sent.origin, sent.path, headers, sent.content)
+            return await self._relay.answer(request, sent)
         finally:
             self._has_answered = True
 
     def _as_sent(self, request: web.BaseRequest, content: bytes) -> Sent:
         masks = self._masks
-        about = msgspec.json.decode(request.headers.get("x-simledger-about", "{}"), type=_About)
+        about = msgspec.json.decode(
+            request.headers.get("x-simledger-about", "{}"), type=RequestNotes
+        )
         given = ((name.lower(), value) for name, value in request.headers.items())
         headers = {name: value for name, value in given if not _OWN_HEADERS.fullmatch(name)}
         path, content, origin = request.raw_path.removeprefix("/"), masks.as_alone(content), None
+        has_own_key = bool(about.origin) or masks.token not in "".join(headers.values())
         if about.origin:
             known = Endpoint.of(about.origin, None, None)
             origin = replace(known, uses_programs_key=True, proxy=about.proxy, trust=about.trust)
@@ -277,6 +258,8 @@ class Loopback:
         in_url = [value for name, value in fields if is_credential(name, value)]
         in_headers = (value for name, value in credentials.items() if name != "cookie")
         self._note_keys([*in_url, *(value.split()[-1] for value in in_headers if value.split())])
+        if not has_own_key:  # they go along with the user's key, as a proxy's own does
+            headers, credentials = headers | credentials, {}
         return Sent(origin, path, headers, credentials, content, about)
 
     def _note_keys(self, keys: list[str]) -> None:

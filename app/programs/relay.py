@@ -6,6 +6,7 @@ from contextlib import suppress
 from hashlib import sha256
 from urllib.parse import parse_qsl, quote, quote_plus
 
+import msgspec
 from aiohttp import ClientResponse, web
 from msgspec.structs import replace
 
@@ -24,6 +25,27 @@ _FAILED = "x-simledger-failed"
 _HOP_BY_HOP = re.compile(r"connection|keep-alive|transfer-encoding|content-(encoding|length)")
 
 
+class RequestNotes(msgspec.Struct):
+    """What the hook says of a request."""
+
+    origin: str | None = None  # None if it was for this endpoint
+    timeout_s: float | None = None
+    proxy: str | None = None
+    trust: str | None = None
+    is_inferred: bool = False  # its actor
+
+
+class Sent(msgspec.Struct):
+    """A request as it would have left the program without us."""
+
+    origin: Endpoint | None
+    path: str
+    headers: dict[str, str]
+    credentials: dict[str, str]
+    content: bytes
+    about: RequestNotes
+
+
 class Relay:
     """Made on any thread, and used on the endpoint's."""
 
@@ -35,16 +57,11 @@ class Relay:
         for transport in self._transports.values():
             await transport.close()
 
-    async def answer(
-        self,
-        request: web.BaseRequest,
-        origin: Endpoint | None,
-        path: str,
-        headers: dict[str, str],
-        content: bytes,
-    ) -> web.StreamResponse:
-        """With no `origin`, the request was for the base URL in the program's environment."""
+    async def answer(self, request: web.BaseRequest, sent: Sent) -> web.StreamResponse:
+        """With no origin, the request was for the base URL in the program's environment."""
         observed, masks = self._observed, self._masks
+        origin, path, content = sent.origin, sent.path, sent.content
+        headers = sent.headers | sent.credentials
         asked = self._asked(request, f"{origin.bare_url if origin else BASE_URL}/{path}", content)
         recorded = observed.recorded_for(asked)
         if not recorded and not self._router:
@@ -62,8 +79,7 @@ class Relay:
         try:
             if not origin:
                 assert self._router
-                has_key = any(is_credential(*each) for each in headers.items())
-                origin = self._router.endpoint_of_environment(api, has_key)
+                origin = self._router.endpoint_of_environment(api, bool(sent.credentials))
             if origin not in self._transports:
                 self._transports[origin] = Transport(origin, 60, masks.secrets)
             sending = self._transports[origin].relay(

@@ -2,11 +2,13 @@
 
 import os
 import select
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 _IS_POSIX = os.name == "posix"
+_WAIT_S = 0.1
 
 
 class Tee:
@@ -41,13 +43,18 @@ class Tee:
             if not _IS_POSIX:
                 self._take()
                 continue
-            waiting = select.poll()
-            waiting.register(self._source, select.POLLIN)
-            if waiting.poll(100):
+            if self._has_output():
                 with self._lock:
                     self._take()
         with self._lock:
             os.close(self._source)
+
+    def _has_output(self) -> bool:
+        if sys.platform != "linux":  # macOS cannot poll a terminal
+            return bool(select.select([self._source], [], [], _WAIT_S)[0])
+        waiting = select.poll()
+        waiting.register(self._source, select.POLLIN)
+        return bool(waiting.poll(_WAIT_S * 1000))
 
     def _take(self) -> bool:
         try:

@@ -119,6 +119,18 @@ def test_a_key_in_the_source_goes_to_the_environments_address(program, counting,
     assert KEY.encode() not in stored()
 
 
+def test_a_proxys_own_key_goes_along_with_the_users(program, counting, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", counting.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY[::-1])
+    code = f"""
+        keys = {{"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "X-Api-Key": "{KEY}"}}
+        post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", {BODY}, keys)
+    """
+    simledger.exec(program(with_client("urllib", code)))
+    [headers] = counting.seen_headers
+    assert (headers["authorization"], headers["x-api-key"]) == (f"Bearer {KEY[::-1]}", KEY)
+
+
 @pytest.mark.parametrize("variable", ["OPENAI_API_KEY", "JUDGE_KEY"])
 def test_a_variables_key_goes_to_the_programs_address_and_a_replay_needs_none(
     variable, program, serve, monkeypatch

@@ -21,7 +21,7 @@ _lstat, _stat, _listdir, _readlink, _symlink = (
     os.symlink,
 )
 _mkdir, _rename, _unlink, _chmod, _utime = os.mkdir, os.rename, os.unlink, os.chmod, os.utime
-_open, _replace = open, os.replace
+_open, _replace, _access = open, os.replace, os.access
 
 
 def mode_of(path: str) -> int:
@@ -67,7 +67,10 @@ class Mirror:
         try:
             ours = _lstat(path)
         except (OSError, ValueError):
-            return real if self._is_new(real) else path
+            missing = real
+            while not mode_of(self.inside(folder := os.path.dirname(missing))):
+                missing = folder
+            return real if self._is_new(missing) else path
         with suppress(OSError):
             if os.path.samestat(ours, _lstat(real)):  # it lies under one of our links
                 return real
@@ -106,7 +109,7 @@ class Mirror:
             copy_file(real, path, is_emptied=is_emptied)
         elif stat.S_ISDIR(mode):
             _mkdir(draft := path + ".draft")
-            for name in _listdir(real):
+            for name in _listdir(real) if _access(real, os.R_OK) else ():
                 target = entry = os.path.join(real, name)
                 if stat.S_ISLNK(mode_of(entry)) and os.path.isabs(target := _readlink(entry)):
                     target = self.inside(target)
@@ -124,12 +127,13 @@ class Mirror:
             return False
 
     def _is_new(self, real: str) -> bool:
-        """Whether code that we cannot see has made it since, where the mirror has no link to it."""
+        """Whether the mirror lacks it only because it was made since, or could not be listed."""
         try:
             is_new = _lstat(real).st_ctime_ns > self._made_at
         except (OSError, ValueError):
             return False
-        return is_new and not mode_of(self._mark_of(real))
+        is_unlisted = not _access(os.path.dirname(real), os.R_OK)
+        return (is_new or is_unlisted) and not mode_of(self._mark_of(real))
 
     def _mark_of(self, real: str) -> str:
         from hashlib import sha256
