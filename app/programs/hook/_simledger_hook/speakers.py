@@ -11,7 +11,7 @@ from typing import Any
 
 from .patching import is_users
 
-_NAMES = ("name", "agent_name", "role_name", "unique_id")
+_NAMES = ("name", "agent_name", "role_name", "unique_id", "role")
 _AGENT = re.compile(r"Agent|Player|Persona|Actor|Character|Entity$|User(?!Dict|List|String)")
 _PLUMBING = re.compile(
     r"(Client|Model|LLM|Llm|Backend|Provider|Engine|Tool|Thread|Process|Runner|Runtime|Set|Memory"
