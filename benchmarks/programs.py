@@ -87,10 +87,18 @@ def main():
     with slow_server.running() as url, TemporaryDirectory() as store:
         direct = measure(OPENAI_BASE_URL=url, OPENAI_API_KEY="none")
         recorded = measure("exec", "--name", "a", "--base-url", url, "--store", store)
-        replayed = measure("replay", "a", "--store", store)
+        replayed = measure("replay", "a", "--store", store, "--ignore", r"^\{.*")  # its timings
         work = (WORK, store)
-        alone = measure(program=work, OPENAI_BASE_URL=url)
-        hooked = measure("exec", "--base-url", url, "--store", store, program=work)
+        recording = "exec", "--base-url", url, "--store", store
+        # In turns, so that a change in the machine's load falls on both.
+        pairs = [
+            (measure(program=work, OPENAI_BASE_URL=url), measure(*recording, program=work))
+            for _ in range(3)
+        ]
+    alone, hooked = (
+        {name: min(each[name] for each in side) for name in side[0]}
+        for side in zip(*pairs, strict=True)
+    )
     added_s = hooked.pop("only_the_clock") - alone["only_the_clock"]
     print(f"a reading of the clock: {added_s * 100:.2f} µs added")
     for name, taken_s in hooked.items():

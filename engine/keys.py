@@ -4,7 +4,7 @@ import os
 import re
 from base64 import b64encode
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -144,8 +144,13 @@ def is_credential(name: str, value: Any) -> bool:
     """Of a header, or a field of a URL or a body. A `key` or a `token` may also be a plain word."""
     if not isinstance(value, str) or not value:
         return False
-    may_be = _MAY_BE_CREDENTIAL.fullmatch(name) and _LIKE_A_CREDENTIAL.fullmatch(value)
-    return bool(may_be or _CREDENTIAL.fullmatch(name))
+    is_sure, may_be = _kind_of_field(name)
+    return is_sure or (may_be and bool(_LIKE_A_CREDENTIAL.fullmatch(value)))
+
+
+@lru_cache(maxsize=1024)
+def _kind_of_field(name: str) -> tuple[bool, bool]:
+    return bool(_CREDENTIAL.fullmatch(name)), bool(_MAY_BE_CREDENTIAL.fullmatch(name))
 
 
 def credentials_in(value: Any, depth: int = 0) -> list[str]:

@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -21,7 +22,7 @@ import msgspec
 from aiohttp import web
 
 from simledger.engine.diagnostics import Diagnostics
-from simledger.engine.gateway import CODECS, STREAMS, Router, blocks_of, events_in
+from simledger.engine.gateway import CODECS, STREAMS, Codec, Router, blocks_of, events_in
 from simledger.engine.keys import is_credential, without_credentials
 from simledger.engine.providers import Endpoint
 from simledger.engine.threads import EventLoopThread
@@ -272,8 +273,7 @@ class Loopback:
 
     def _model_call(self, request: web.BaseRequest, sent: Sent) -> Incoming | None:
         path = sent.path.partition("?")[0].rstrip("/")
-        routes = ((codec, codec.route.search(path)) for codec in CODECS.values())
-        codec, found = next(((c, found) for c, found in routes if found), (None, None))
+        codec, found = _route_of(path)
         if request.method != "POST" or not codec or not found:
             return None
         body, named = parsed(sent.content.decode(errors="replace")), found.groupdict()
@@ -315,6 +315,12 @@ class Loopback:
         else:
             return _error(404, f"simledger has no {path}.")
         return web.Response()
+
+
+@lru_cache(maxsize=256)
+def _route_of(path: str) -> tuple[Codec | None, re.Match[str] | None]:
+    routes = ((codec, codec.route.search(path)) for codec in CODECS.values())
+    return next(((codec, found) for codec, found in routes if found), (None, None))
 
 
 def _checked(body: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from simledger.engine.gateway.apis import CODECS
 from simledger.engine.gateway.apis.codec import (
     BY_HAND,
     STREAMS,
+    Codec,
     blocks_of,
     events_in,
     outcome_of,
@@ -50,6 +51,7 @@ __all__ = [
     "RECEIPTS",
     "STREAMS",
     "TICK_S",
+    "Codec",
     "Costs",
     "DryGateway",
     "Embeddings",

@@ -15,7 +15,7 @@ from simledger.programs import session
 @pytest.mark.parametrize(
     ("changing", "cause"),
     [
-        ("os.stat('/proc/self').st_mtime_ns", "a clock"),
+        ("secrets.randbelow(10**9) + 10**9", "a clock"),
         ("secrets.token_hex(16)", "a random id"),
     ],
 )

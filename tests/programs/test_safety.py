@@ -42,6 +42,7 @@ def test_the_real_key_goes_only_to_the_provider(variable, program, counting, pri
     assert printed() == ["False", "False"]
     assert not any(KEY.encode() in f.read_bytes() for f in Path("runs").rglob("*") if f.is_file())
     monkeypatch.delenv(variable)
+    monkeypatch.delenv("A_COPY")
     simledger.replay(run, command=command)
 
 

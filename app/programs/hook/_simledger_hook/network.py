@@ -81,10 +81,10 @@ def _take_httpx(module: Any) -> None:
         if proxy := getattr(pool, "_proxy_url", None):
             proxy = _origin(proxy.scheme.decode(), proxy.host.decode(), proxy.port)
         timeout_s = request.extensions.get("timeout", {}).get("read")
-        sent = copy.copy(request)
-        vars(sent).update(vars(request))  # a copy has no stream
-        sent.headers = request.headers.copy()
-        sent.headers.update(_headers(origin, timeout_s, proxy, _trust_of(context)))
+        sent = object.__new__(type(request))  # `copy` would leave out its stream
+        vars(sent).update(vars(request))
+        ours = _headers(origin, timeout_s, proxy, _trust_of(context))
+        sent.headers = module.Headers([*request.headers.raw, *ours.items()])
         if origin == _OURS and not proxy:
             return transport, sent
         sent.url = url.copy_with(scheme="http", host="127.0.0.1", port=link.PORT)
