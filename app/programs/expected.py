@@ -108,7 +108,7 @@ class Aliases:
         self._masks, self._calls = masks, defaultdict[bytes, dict[str, tuple[Log, int]]](dict)
         for log in logs if masks.ignore else ():
             for record in log.events(LlmCalled, TextEmbedded):
-                if http := record.data.http:
+                if http := getattr(record.data, "http", None):
                     digest = self._digest(http.api, *request_at(log, record.seq))
                     self._calls[digest].setdefault(record.data.request, (log, record.seq))
 

@@ -72,8 +72,8 @@ class Observations:
         self._reprints_left, self._unexpected = self._to_reprint.total(), deque[str]()
         self._readings = _joined(self.logged(ClockRead))
         self._inputs = defaultdict[Any, list[tuple[Any, bool]]](list)
-        for kind in (HttpCalled, SubprocessRan):
-            self._list_inputs(kind)
+        self._list_inputs(HttpCalled)
+        self._list_inputs(SubprocessRan)
 
     def logged(self, kind: type[O]) -> list[O]:
         return [record.data for record in self.log.events(kind)] if self._recorded else []
@@ -259,8 +259,8 @@ class Observations:
         if not waiting:
             return None
         place = next((n for n, (each, _) in enumerate(waiting) if each.task == asked.task), 0)
-        found: Input
-        found, is_logged = waiting.pop(place)
+        found: Input = waiting[place][0]
+        is_logged = waiting.pop(place)[1]
         if not is_logged:
             self.add(found)
         return found

@@ -441,7 +441,10 @@ class Session:
             self._wait()
         elif not seq:
             raise Diverged(
-                "The program no longer makes its parent's requests before the branch point."
+                "The program no longer makes its parent's requests before the branch point. Replay "
+                "the parent to see what differs, and give the fork any "
+                + option("ignore")
+                + " that it offers."
             )
         elif has_ended:
             self._diverge(f"ends with status {self._status} before that", seq)

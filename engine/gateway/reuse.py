@@ -28,6 +28,7 @@ from simledger.engine.requests import (
     AnyResponse,
     EffectRequest,
     EffectResponse,
+    ProgramRequest,
     RequestId,
     Response,
 )
@@ -145,11 +146,15 @@ class Reuse:
             return
         replies = sum(entry.type == LlmCalled.tag for entry in self.kept.values())
         if replies and request.id not in self.latest:
+            ignoring = " If the parent's replay needs " + option("ignore") + ", give it here too."
             raise ReuseUnclear(
                 "This fork names no change, yet it does not begin with its parent's requests, so "
                 f"it may pay again for all of the parent's {replies:,} replies. A prompt may have "
                 "been reworded, or may hold a clock or the order of a set, which a fixed "
-                "PYTHONHASHSEED keeps. To pay, add " + option("buy_again", True) + "."
+                "PYTHONHASHSEED keeps. To pay, add "
+                + option("buy_again", True)
+                + "."
+                + (ignoring if isinstance(request, ProgramRequest) else "")
             )
         self._expects_reuse = False
 

@@ -142,7 +142,7 @@ def _message(content: Any, role: str | None) -> Body:
     turn = (
         convert(content, Body) if not isinstance(content, str) else {"parts": [{"text": content}]}
     )
-    parts = [turn["parts"]] if isinstance(turn.get("parts"), dict) else turn.get("parts") or []
+    parts: Any = [turn["parts"]] if isinstance(turn.get("parts"), dict) else turn.get("parts") or []
     typed = [{"type": "text" if "text" in part else next(iter(part), "")} | part for part in parts]
     given = turn.get("role") or "user"
     return {"role": role or ("assistant" if given == "model" else given), "content": typed}

@@ -80,11 +80,13 @@ def _now_ns(caller: FrameType) -> int:
 
 
 def _record_time() -> None:
-    localtime = time.localtime
+    localtime, current, get_frame = time.localtime, tasks.current, sys._getframe
 
     @replace_function(time, "time")
     def seconds(original: Any) -> float:
-        return _now_ns(sys._getframe(1)) / 1e9
+        # The usual case is spelt out, since programs call this in tight loops.
+        read = current().readers.get(get_frame(1).f_globals.get("__name__"))
+        return (read() if read else _now_ns(get_frame(1))) / 1e9
 
     @replace_function(time, "time_ns")
     def nanoseconds(original: Any) -> int:
