@@ -3,6 +3,7 @@
 import os
 import re
 from base64 import b64encode
+from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -66,12 +67,16 @@ _HARMLESS_QUERIES = ("api-version",)
 _KEY_IN_PATH = re.compile(r"(?<=/)(?:sk-[\w-]{8,}|(?=[\w-]*\d)[\w-]{32,})(?=/|$)")
 
 
-class Endpoint(msgspec.Struct, frozen=True):
+class Endpoint(msgspec.Struct, frozen=True, dict=True):
     url: str  # may hold a secret: show `address`
     query: tuple[tuple[str, str], ...]
     key_variable: str | None
     provider: str | None
     is_sdk_default: bool  # the openai SDK's own variables, such as the organisation, are for it
+    # How a recorded program would have reached it.
+    uses_programs_key: bool = False
+    proxy: str | None = None
+    trust: str | None = None  # a file of authorities. If empty, certificates are not checked.
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address!r})"
@@ -101,7 +106,7 @@ class Endpoint(msgspec.Struct, frozen=True):
         parts = urlsplit(self.url)
         return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
-    @property
+    @cached_property
     def address(self) -> str:
         """The URL with no secret in it, to show and to keep."""
         return Secrets(self.secrets()).redact(self.bare_url)
