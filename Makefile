@@ -55,6 +55,7 @@ bench: $(UV)
 	$(RUN) python benchmarks/against_sdk.py
 	$(RUN) python benchmarks/programs.py
 	$(RUN) python benchmarks/scale.py
+	$(RUN) python benchmarks/flows.py
 	$(RUN) python benchmarks/study_scale.py
 	$(RUN) python benchmarks/viewer_scale.py
 

@@ -130,6 +130,7 @@ def what_if(
     model: Models | None = None,
     embedder: Embedder | None = None,
     command: Sequence[str] | None = None,
+    ignore: Sequence[str] | str = (),
     workers: int | None = None,
     cluster: Any = None,
     dry_run: bool = False,
@@ -189,7 +190,7 @@ def what_if(
         )
     seq = seq_of(parent, subject)
     seq = seq if reply is not None else decision_behind(parent, seq).seq
-    code = code_of(parent, scenario, command, (), options)
+    code = code_of(parent, scenario, command, (), options, ignore)
     if not dry_run:
         _check_unchanged(parent, code, None)
     other = fork(
@@ -197,6 +198,7 @@ def what_if(
         name=name or runs.free_name(f"{parent.name}-what-if"),
         scenario=code if isinstance(code, Scenario) else None,
         command=command,
+        ignore=ignore,
         model=model,
         embedder=embedder,
         store=runs.path,

@@ -190,7 +190,7 @@ def test_the_rumour_is_traced_through_the_example_script(serve, cli):
 
     command = [sys.executable, str(ROOT / "examples/rumour.py")]
     run = simledger.exec(command, base_url=serve(gossip).url, name="r")
-    assert run.sql("SELECT DISTINCT actor_from FROM calls") == [{"actor_from": "declared"}]
+    assert run.sql("SELECT DISTINCT actor_from FROM calls") == [{"actor_from": "object"}]
     found = cli("trace r --to Hana --text MILL --format json").json
     assert [step["actor"] for step in found["path"]] == ["Ada", "Cleo", "Dov", "Eli", "Fay", "Hana"]
     assert (found["others"], len(found["path"][0]["candidates"])) == (1, 2)

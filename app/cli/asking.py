@@ -61,6 +61,7 @@ def why(
         list[str] | None, Option(metavar="NAME[=SQL]", help="Measure this. May be repeated.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the what-if's cost.")] = False,
+    ignore: flags.IgnoreFlag = None,
     workers: flags.WorkersFlag = None,
     cluster: flags.ClusterFlag = None,
     name: flags.NameFlag = None,
@@ -95,6 +96,7 @@ def why(
                 scenario=scenario,
                 model=models_from(model),
                 command=command,
+                ignore=ignore or (),
                 workers=workers,
                 cluster=cluster,
                 dry_run=dry_run,

@@ -13,13 +13,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from simledger.engine.diagnostics import Diagnostics
 from simledger.engine.gateway import CODECS, STREAMS, Codec, Router, blocks_of, events_in
@@ -121,7 +121,7 @@ class Incoming:
             blocks = blocks_of(exchange.body)[self._blocks_sent :]
             if exchange.hides_usage:  # a budget asked for it, and the program did not
                 blocks = [b for b in blocks if all(event.get("choices") for event in events_in(b))]
-            exchange = msgspec.structs.replace(exchange, body="".join(blocks))
+            exchange = replace(exchange, body="".join(blocks))
         self._loop.call_soon_threadsafe(self._parts.put_nowait, exchange)
 
     async def respond(self) -> web.StreamResponse:
