@@ -153,7 +153,7 @@ class Router:
         """A program's own key is used, unless the user has named one."""
         if not has_own_key or self.options.api_key_env:
             return endpoint
-        return replace_fields(endpoint, key_variable=None, uses_programs_key=True)
+        return replace(endpoint, key_variable=None, uses_programs_key=True)
 
     def key_variables(self) -> set[str]:
         endpoints = (endpoint_of(model, self.options) for model in self.served.values())
