@@ -3,7 +3,7 @@
 `wrap` wraps those functions, once. A wrapper draws from the current context's `Streams`, and
 acts as before where there are none. `secrets` and `os.urandom` are left alone.
 
-A recorded program loads this file by itself, so it imports only the standard library.
+A recorded program loads this file by itself, so it needs only the standard library of Python 3.8.
 """
 
 from __future__ import annotations

@@ -22,17 +22,7 @@ def load(name: str, path: str) -> ModuleType:
     return module
 
 
-def _load_global_random() -> Any:
-    if hasattr(functools, "cache"):
-        return load("_simledger_random", os.environ["SIMLEDGER_RANDOM_FILE"])
-    vars(functools)["cache"] = functools.lru_cache(maxsize=None)  # new in Python 3.9
-    try:
-        return _load_global_random()
-    finally:
-        del vars(functools)["cache"]
-
-
-global_random = _load_global_random()
+global_random: Any = load("_simledger_random", os.environ["SIMLEDGER_RANDOM_FILE"])
 when_imported = global_random.when_imported
 
 
