@@ -311,8 +311,13 @@ def _check_unchanged(parent: Recording, code: Runnable, router: Router | None) -
         runner.replay(parent, job, router=router)
     except Diverged as error:
         difference = error.reason or str(error)
+        offers = [
+            " If that part does not matter, add " + errors.Message(remedy) + "."
+            for remedy in error.remedies
+            if remedy.name == "ignore"
+        ]
         raise Diverged(
             f"{difference}\nThe code no longer makes {parent.name}, so a what-if could not tell "
             "that change from the one that you ask about. Restore the code, or ask about a new "
-            "run made with " + errors.command("fork") + "."
+            "run made with " + errors.command("fork") + "." + errors.Message(*offers)
         ) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from dataclasses import replace as replace_fields
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -249,6 +250,16 @@ def _observed_by(parent: Recording, until: int | None) -> Iterator[Entry]:
     if parent.folder:  # it keeps the files as they were before it changed them
         folder = Raw(encode(str(parent.folder.absolute())))
         yield Entry("", 0, "observed", type=PARENT_FOLDER, data=folder)
+
+
+def parent_of(fork: Recording) -> Recording | None:
+    """Of a program's unfinished fork, if the parent is still where it was."""
+    entries = Journal(fork.folder).entries() if fork.folder and fork.started.parent else ()
+    for entry in entries:
+        if entry.type == PARENT_FOLDER:
+            with suppress(BadInput, DamagedLog):
+                return Store().open(Path(msgspec.json.decode(entry.data, type=str)))
+    return None
 
 
 def _continued_on_the_server(parent: Recording, seq: int) -> int | None:

@@ -117,6 +117,30 @@ def test_the_message_offers_the_pattern_with_which_it_replays_resumes_and_forks(
         simledger.replay(run, command=command, ignore="(")
 
 
+def test_a_stopped_fork_still_reuses_what_differs_only_in_ignored_text(program, counting, printed):
+    asking = "[print(ask(f'Turn {n}. Ticket: {os.urandom(4).hex()}x')) for n in range(3)]"
+    run = simledger.exec(program(asking), base_url=counting.url)
+    options = {
+        "command": program(asking.replace("]", " if n != 1 or ask('New.')]")),
+        "ignore": r"Ticket: \w+",
+    }
+    with pytest.raises(Stopped):
+        simledger.fork(run, name="b", base_url=counting.url, max_calls=0, **options)
+    printed()
+    simledger.resume("b", base_url=counting.url, max_calls=9, **options)
+    assert (printed(), len(counting.requests)) == (["r1", "r2", "r3"], 4)
+
+
+def test_a_what_if_takes_the_pattern_that_its_replay_needs(program, counting, cli):
+    command = program("print(ask(ask(f'Your ticket: {os.urandom(4).hex()}x')))")
+    run = simledger.exec(command, name="a", base_url=counting.url)
+    flags = f"why a {run.seqs('llm.called')[0]} --what-if --reply mine --base-url {counting.url}"
+    assert "--ignore" in cli(f"{flags} --", *command, expect=1).err
+    cli(f"{flags} --name b", "--ignore", r"ticket: \w+", "--", *command)
+    replies = simledger.load("b").sql("SELECT reply FROM calls ORDER BY seq")
+    assert [row["reply"] for row in replies] == ["mine", "r3"]
+
+
 def test_exec_says_what_could_stop_a_replay_and_where(program, counting, cli):
     command = program("import time\nask('a')\nprint('took', time.perf_counter())")
     line = Path("town.py").read_text().count("\n") + 1
