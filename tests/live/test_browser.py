@@ -334,7 +334,8 @@ def test_a_what_if_says_what_it_reversed_and_its_effect_is_beside_the_decision(r
     page.locator(".notice.fork").get_by_role("link", name="a", exact=True).click()
     page.get_by_role("link", name="Decisions").click()
     expect(page.locator("#decisions .badge")).to_have_text(["adopted", "rejected"] * 2)
-    expect(page.locator("#decisions tbody tr").first).to_contain_text("ada -10 [-10, -10]")
+    # Nothing in the workshop is random, so its samples are one history, with no interval.
+    expect(page.locator("#decisions tbody tr").first).to_contain_text("ada -10 n = 6")
     page.locator("#decisions").get_by_role("link", name="ada").first.click()
     expect(page.locator("#money h2")).to_have_text("Balance 20")
 
