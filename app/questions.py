@@ -22,6 +22,7 @@ from simledger.events.core import LlmCalled
 from simledger.events.errors import BadInput, Diverged, option
 from simledger.events.event import Event
 from simledger.events.shared import EditProposed
+from simledger.programs.masks import advice_to_ignore
 from simledger.projections.flows import Flows
 from simledger.registry import (
     Runnable,
@@ -160,8 +161,8 @@ def what_if(
             )
         edit, parents = ReplyEdit(where, replace, append), _runs_of(asked)
         progress = options.pop("progress", None)
-        sampling = _sampling(parents, scenario, models_by_role(model, embedder), options, dry_run)
-        sampling = replace_fields(sampling, horizon=horizon)
+        models = models_by_role(model, embedder)
+        sampling = _sampling(parents, scenario, models, options, dry_run, horizon)
         parents = [with_projections(each, sampling.scenario) for each in parents]
         pooled = PooledWhatIf(asked.name, parents, edit)
         plan = pooled.plan(samples, measure, name, sampling)
@@ -174,8 +175,8 @@ def what_if(
         alone = " Leave out " + option("samples") + ", for one alternative history."
         check_can_be_sampled(parent, alone)
         progress = options.pop("progress", None)
-        sampling = _sampling([parent], scenario, models_by_role(model, embedder), options, dry_run)
-        sampling = replace_fields(sampling, horizon=horizon)
+        models = models_by_role(model, embedder)
+        sampling = _sampling([parent], scenario, models, options, dry_run, horizon)
         parent = with_projections(parent, sampling.scenario)
         plan = plan_what_if(parent, subject, reply, samples, measure, name, sampling)
         if dry_run:
@@ -288,12 +289,13 @@ def _sampling(
     models: Mapping[str, GivenModel | Embedder],
     options: dict[str, Any],
     is_dry_run: bool,
+    horizon: int | None = None,
 ) -> Sampling:
     given, prices = Options(**options), dict[str, Any]()
     for run in runs:
         prices |= (run.metadata or Metadata()).prices
     given = replace_fields(given, prices={**prices, **given.prices})
-    return Sampling(scenario_of(runs[0], scenario), models, given, is_dry_run)
+    return Sampling(scenario_of(runs[0], scenario), models, given, is_dry_run, horizon)
 
 
 def _checking_router(parent: Recording, options: dict[str, Any]) -> Router:
@@ -312,9 +314,9 @@ def _check_unchanged(parent: Recording, code: Runnable, router: Router | None) -
     except Diverged as error:
         difference = error.reason or str(error)
         offers = [
-            " If that part does not matter, add " + errors.Message(remedy) + "."
+            advice_to_ignore(remedy.value)
             for remedy in error.remedies
-            if remedy.name == "ignore"
+            if isinstance(remedy, errors.OptionRemedy) and remedy.name == "ignore"
         ]
         raise Diverged(
             f"{difference}\nThe code no longer makes {parent.name}, so a what-if could not tell "

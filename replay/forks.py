@@ -84,9 +84,8 @@ class Fork:
         self, parent: Recording, source: Source | None, changes: Changes, options: Options
     ) -> None:
         before = parent.metadata or Metadata()
-        options = replace(before, max_calls=None, budget=None).fill(
-            options
-        )  # it has its own limits
+        # A fork has its own limits.
+        options = replace(before, max_calls=None, budget=None).fill(options)
         self.parent, self.changes = parent, _checked(parent, changes, options)
         self.router = Router.continuing(parent.started, before, changes.models, options)
         self._parent_models = models_in(parent.started)

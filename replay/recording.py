@@ -148,7 +148,7 @@ class Recording(Log):
         seqs = self._call_seqs()  # first, since a live run journals a bill before it logs the call
         free = {BY_HAND, *(m.name for m in models_in(self.started).values() if m.is_inline)}
         found = {(each.request, each.sample): each for each in self._stored_receipts()}
-        if self._is_covered_by(found.values()):
+        if self._is_covered_by(found.values(), len(seqs)):
             return list(found.values())
         # Before format 3, a fork kept no receipts for the replies that it reused.
         parent = self.started.parent if self.started.format < 3 else None
@@ -163,7 +163,7 @@ class Recording(Log):
 
     def missing_receipts(self) -> int:
         """How many paid calls have none. The usual answer, 0, needs no list of them in memory."""
-        if self._is_covered_by(self._stored_receipts()):
+        if self._is_covered_by(self._stored_receipts(), len(self._call_seqs())):
             return 0
         return sum(
             not each.attempts and each.usd is None and not each.reused_from
@@ -174,9 +174,9 @@ class Recording(Log):
         tags = () if self.is_all_local else (LlmCalled.tag, TextEmbedded.tag)
         return [seq for tag in tags for seq in self.seqs(tag)]
 
-    def _is_covered_by(self, receipts: Iterable[Receipt]) -> bool:
+    def _is_covered_by(self, receipts: Iterable[Receipt], calls: int) -> bool:
         paid = sum(each.attempts > 0 for each in receipts)
-        return bool(self.ending) and paid >= len(self._call_seqs())
+        return bool(self.ending) and paid >= calls
 
     def _stored_receipts(self) -> Iterable[Receipt]:
         return Journal(self.folder).receipts() if self.folder else []

@@ -112,5 +112,9 @@ def offer_to_ignore(before: Iterable[str], now: Iterable[str]) -> str:
     labelled = [escaped + value for value in _AFTER_ITS_LABEL] if escaped else []
     for pattern in (*_VARYING, *labelled[:-1], r"\d+\.\d+", *labelled[-1:]):
         if re.sub(pattern, "", a) == re.sub(pattern, "", b):
-            return " If that part does not matter, add " + option("ignore", pattern) + "."
+            return advice_to_ignore(pattern)
     return ""
+
+
+def advice_to_ignore(pattern: str) -> str:
+    return " If that part does not matter, add " + option("ignore", pattern) + "."

@@ -137,9 +137,8 @@ class Study:
         text = "; ".join(dict.fromkeys(condition.model for condition in self.conditions))
         if answered and RULES not in answered:  # every role had a model of its own
             text = re.sub(rf"(^|; ){RULES}, ", r"\1", text)
-        text = text.replace(
-            f", {PROGRAM_EMBEDDER}={AS_ASKED}", ""
-        )  # `answered` has only chat models
+        # `answered` has only chat models.
+        text = text.replace(f", {PROGRAM_EMBEDDER}={AS_ASKED}", "")
         return text.replace(AS_ASKED, ", ".join(answered) or AS_ASKED)
 
     @property

@@ -112,7 +112,6 @@ class Dispatcher:
         self._meter, self._diagnostics = meter, diagnostics
         self._routes: dict[Hashable, Route] = {}
         self._transports: dict[Endpoint, Transport] = {}
-        self._transport_by_route: dict[int, Transport] = {}
         self._effect_slots = asyncio.Semaphore(self._options.concurrency)
         self._submitted: deque[Call] = deque()
         self._is_woken = False
@@ -452,15 +451,13 @@ class Dispatcher:
         return attempt
 
     def _transport(self, route: Route) -> "Transport":
-        if known := self._transport_by_route.get(id(route)):  # an endpoint is slow to hash
-            return known
         endpoint = route.endpoint
         assert endpoint
         if endpoint not in self._transports:
             from simledger.engine.gateway.transport import Transport  # aiohttp is slow to import
 
             self._transports[endpoint] = Transport(endpoint, self._options.timeout_s, self._secrets)
-        return self._transport_by_route.setdefault(id(route), self._transports[endpoint])
+        return self._transports[endpoint]
 
     async def _unless_stopped(self, waiting: Coroutine[Any, Any, T]) -> T:
         """Wait for something that costs nothing, so that a stop may cancel the wait."""

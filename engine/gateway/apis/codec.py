@@ -210,6 +210,13 @@ def events_in(stream: str) -> list[Body]:
     return events
 
 
+def with_choices(replies: list[Response]) -> Response:
+    """The first reply. If there are several, it lists the text of each."""
+    first, *others = replies
+    choices = ({"text": each.text, "finish_reason": each.finish_reason} for each in replies)
+    return replace(first, choices=tuple(choices)) if others else first
+
+
 def texts_as_messages(given: Any) -> list[Body]:
     """One text or several, each as a string or as tokens."""
     is_one = isinstance(given, str) or all(type(token) is int for token in given)

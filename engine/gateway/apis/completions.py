@@ -3,7 +3,6 @@
 import re
 
 from msgspec import convert
-from msgspec.structs import replace
 
 from simledger.engine.gateway.apis import chat, codec
 from simledger.engine.gateway.apis.codec import Body, Tokens
@@ -23,9 +22,7 @@ class Completions(chat.ChatCompletions):
             logprobs = chat.logprobs_in(choice.get("logprobs"))
             return codec.response_of(body, tokens, text, finish, None, logprobs=logprobs)
 
-        first, *others = replies = list(map(read_choice, body["choices"]))
-        choices = ({"text": each.text, "finish_reason": each.finish_reason} for each in replies)
-        return replace(first, choices=tuple(choices)) if others else first
+        return codec.with_choices(list(map(read_choice, body["choices"])))
 
     def join(self, events: list[Body]) -> Body | None:
         body, choices = dict[str, object](), dict[int, Body]()

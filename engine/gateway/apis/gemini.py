@@ -6,7 +6,6 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 from msgspec import convert
-from msgspec.structs import replace
 
 from simledger.engine.gateway.apis import codec
 from simledger.engine.gateway.apis.codec import BY_HAND, Bill, Body, Codec, Tokens, dig
@@ -52,9 +51,7 @@ class Gemini(Codec):
                 tool_calls=codec.tool_calls_of(calls, request),
             )
 
-        first, *others = replies = list(map(read_candidate, body["candidates"]))
-        choices = ({"text": each.text, "finish_reason": each.finish_reason} for each in replies)
-        return replace(first, choices=tuple(choices)) if others else first
+        return codec.with_choices(list(map(read_candidate, body["candidates"])))
 
     def bill(self, body: Body, params: Body) -> Bill:
         usage = body.get("usageMetadata")
